@@ -1,0 +1,65 @@
+// Package clock is a monotonic clock whose instants are plain durations: cheaper
+// to read, store and compare than a time.Time. It follows testing/synctest.
+package clock
+
+import (
+	"context"
+	"math"
+	"time"
+)
+
+// Never is later than every instant and longer than every wait.
+const Never time.Duration = math.MaxInt64
+
+// century keeps zero in the past even under synctest, whose clock starts in 2000.
+const century = 100 * 365 * 24 * time.Hour
+
+var origin = time.Now()
+
+// Now returns the current instant.
+func Now() time.Duration { return time.Since(origin) + century }
+
+// Add returns t+d, or Never if that overflows. t must not be negative.
+func Add(t, d time.Duration) time.Duration {
+	if d > Never-t {
+		return Never
+	}
+	return t + d
+}
+
+// Seconds converts s, which must not be negative, saturating at Never.
+func Seconds(s float64) time.Duration {
+	if ns := math.Round(s * 1e9); ns < float64(Never) {
+		return time.Duration(ns)
+	}
+	return Never
+}
+
+// Left returns the time until ctx's deadline, or Never if it has none.
+func Left(ctx context.Context) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok {
+		return time.Until(deadline)
+	}
+	return Never
+}
+
+// Sleep blocks until the instant until, a signal on wake (which may be nil) or
+// the end of ctx, and returns ctx.Err().
+func Sleep(ctx context.Context, until time.Duration, wake <-chan struct{}) error {
+	var due <-chan time.Time
+	if until != Never {
+		d := until - Now()
+		if d <= 0 {
+			return ctx.Err()
+		}
+		timer := time.NewTimer(d)
+		defer timer.Stop()
+		due = timer.C
+	}
+	select {
+	case <-due:
+	case <-wake:
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,78 @@
+// Package keyed is a map that forgets what is no longer needed, without a goroutine.
+package keyed
+
+import (
+	"cmp"
+	"iter"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+)
+
+// MaxSpare is how many values that may be dropped survive a sweep.
+const MaxSpare = 16384
+
+// A sweep visits every value, so it waits until the table has doubled or until
+// enough time has passed to make its cost negligible.
+const (
+	minSweepSize   = 1024
+	minSweepPeriod = time.Second
+	periodPerValue = 10 * time.Microsecond
+)
+
+// A Value says how long it is worth keeping.
+type Value interface {
+	// KeepUntil returns clock.Never if the value must not be dropped. Otherwise it
+	// goes after that instant, or sooner if MaxSpare others want to stay longer.
+	KeepUntil() time.Duration
+}
+
+// A Table is guarded by its owner's mutex. The zero value is empty.
+type Table[K comparable, V Value] struct {
+	values    map[K]V
+	sweepSize int
+	sweepAt   time.Duration
+}
+
+// Get returns the value for key. It first sweeps the table, if that is due.
+func (t *Table[K, V]) Get(key K, now time.Duration) (V, bool) {
+	if len(t.values) >= t.sweepSize || now >= t.sweepAt {
+		t.sweep(now)
+	}
+	v, ok := t.values[key]
+	return v, ok
+}
+
+// Put stores a value for a key that Get did not find.
+func (t *Table[K, V]) Put(key K, v V) { t.values[key] = v }
+
+// Values returns every value, in no order.
+func (t *Table[K, V]) Values() iter.Seq[V] { return maps.Values(t.values) }
+
+func (t *Table[K, V]) sweep(now time.Duration) {
+	type candidate struct {
+		key   K
+		until time.Duration
+	}
+	var spare []candidate
+	kept := map[K]V{} // a new map, because a Go map never gives memory back
+	for key, v := range t.values {
+		if until := v.KeepUntil(); until == clock.Never {
+			kept[key] = v
+		} else if until > now {
+			spare = append(spare, candidate{key, until})
+		}
+	}
+	if len(spare) > MaxSpare {
+		slices.SortFunc(spare, func(a, b candidate) int { return cmp.Compare(b.until, a.until) })
+		spare = spare[:MaxSpare]
+	}
+	for _, c := range spare {
+		kept[c.key] = t.values[c.key]
+	}
+	t.values = kept
+	t.sweepSize = max(minSweepSize, 2*len(kept))
+	t.sweepAt = now + max(minSweepPeriod, time.Duration(len(kept))*periodPerValue)
+}
