@@ -1,0 +1,167 @@
+// Package replay gives each attempt its own reader of a request's body, without
+// ever buffering it.
+package replay
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math"
+	"net/http"
+	"sync"
+)
+
+var errConsumed = errors.New("retry: the request body was read and cannot be sent again")
+
+// A Body is the body of one request across its attempts.
+type Body struct {
+	first   io.ReadCloser // the caller's, until an attempt takes it
+	getBody func() (io.ReadCloser, error)
+	shared  *source // set if the request has no GetBody
+}
+
+// New takes over req's body. The caller must call Close.
+func New(req *http.Request) Body {
+	switch {
+	case req.Body == nil || req.Body == http.NoBody:
+		return Body{first: req.Body}
+	case req.GetBody != nil:
+		return Body{first: req.Body, getBody: req.GetBody}
+	}
+	s := &source{body: req.Body, users: 1}
+	if f, ok := req.Body.(file); ok {
+		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {
+			if offset, err := f.Seek(0, io.SeekCurrent); err == nil {
+				s.file, s.offset = f, offset
+				return Body{shared: s, getBody: s.open}
+			}
+		}
+	}
+	return Body{shared: s}
+}
+
+// Replayable reports whether Open can still succeed.
+func (b *Body) Replayable() bool {
+	if b.shared == nil {
+		return true
+	}
+	b.shared.mu.Lock()
+	defer b.shared.mu.Unlock()
+	return !b.shared.consumed
+}
+
+// Open returns the Body and GetBody of the next attempt, which must close that Body.
+func (b *Body) Open() (body io.ReadCloser, getBody func() (io.ReadCloser, error), err error) {
+	switch {
+	case b.shared != nil:
+		body, err = b.shared.open()
+	case b.getBody == nil:
+		body = b.first
+	case b.first != nil:
+		body, b.first = b.first, nil
+	default:
+		if body, err = b.getBody(); err != nil {
+			return nil, nil, fmt.Errorf("retry: GetBody: %w", err)
+		}
+	}
+	return body, b.getBody, err
+}
+
+// Close says that there will be no more attempts. The caller's body is closed now,
+// or when the last attempt is done with it: an upload can outlast RoundTrip.
+func (b *Body) Close() {
+	if b.shared != nil {
+		b.shared.release()
+	} else if b.first != nil {
+		_ = b.first.Close()
+	}
+}
+
+type file interface {
+	io.ReaderAt
+	io.Seeker
+	Stat() (fs.FileInfo, error)
+}
+
+// A source lends one body to several attempts: a regular file to any number, and a
+// stream to the latest alone, for as long as nobody has read from it.
+type source struct {
+	body   io.ReadCloser
+	file   io.ReaderAt // nil for a stream
+	offset int64
+
+	mu       sync.Mutex
+	users    int
+	latest   *loan
+	consumed bool
+	closed   sync.Once
+}
+
+func (s *source) open() (io.ReadCloser, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.consumed {
+		return nil, errConsumed
+	}
+	s.users++
+	s.latest = &loan{source: s}
+	if s.file != nil {
+		s.latest.section = io.NewSectionReader(s.file, s.offset, math.MaxInt64-s.offset)
+	}
+	return s.latest, nil
+}
+
+func (s *source) release() {
+	s.mu.Lock()
+	s.users--
+	// A stream that was read has no further use, and its Read may be blocked.
+	done := s.users == 0 || s.consumed && s.latest.returned
+	s.mu.Unlock()
+	if done {
+		s.closed.Do(func() { _ = s.body.Close() })
+	}
+}
+
+type loan struct {
+	source   *source
+	section  *io.SectionReader // nil for a stream
+	returned bool              // guarded by source.mu
+}
+
+func (l *loan) Read(p []byte) (int, error) {
+	if l.section != nil {
+		return l.readSection(p)
+	}
+	s := l.source
+	s.mu.Lock()
+	allowed := s.latest == l && !l.returned
+	s.consumed = s.consumed || allowed
+	s.mu.Unlock()
+	if !allowed {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	return s.body.Read(p)
+}
+
+// readSection returns the loan at the end of the file, because signers often
+// leave the copy that they hashed unclosed.
+func (l *loan) readSection(p []byte) (int, error) {
+	n, err := l.section.Read(p)
+	if err == io.EOF {
+		_, _ = l.section.Seek(0, io.SeekEnd) // later reads do not touch the file
+		_ = l.Close()
+	}
+	return n, err
+}
+
+func (l *loan) Close() error {
+	l.source.mu.Lock()
+	again := l.returned
+	l.returned = true
+	l.source.mu.Unlock()
+	if !again {
+		l.source.release()
+	}
+	return nil
+}
