@@ -1,0 +1,294 @@
+package retry
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/pace"
+	"github.com/retry/retry/internal/replay"
+	"github.com/retry/retry/internal/wire"
+)
+
+// An exchange is one request on its way through a Transport. This file follows it
+// in order: RoundTrip runs the loop, whose every attempt is admit, send, judge.
+type exchange struct {
+	*Transport
+	req        *http.Request
+	settings   settings
+	policy     Policy
+	body       replay.Body
+	repeatable bool
+	pace       *pace.Pacer // nil if pacing is off
+	call       pace.Call
+
+	// Of the latest attempt:
+	attempt *wire.Attempt
+	charges []*charge
+	resp    *http.Response
+	status  *StatusError // resp as an error, if it is to be retried
+	retry   bool
+}
+
+var errNilURL = errors.New("retry: nil Request.URL")
+
+// RoundTrip implements [http.RoundTripper].
+func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	ctx := req.Context()
+	x := exchange{Transport: t, req: req, settings: settingsOf(ctx), body: replay.New(req)}
+	defer x.close()
+	if req.URL == nil {
+		return nil, errNilURL
+	}
+	x.configure()
+
+	l := loop{policy: &x.policy, allowed: x.mayRetry, beforeWait: x.park}
+	err := l.run(ctx, func(startBy time.Duration) error { return x.try(ctx, startBy) })
+	if err != nil && (x.resp == nil || ended(ctx) != nil) {
+		return nil, err
+	}
+	resp := x.resp
+	x.resp, x.attempt = nil, nil // they are the caller's now
+	return resp, nil
+}
+
+func (x *exchange) configure() {
+	x.policy = x.Policy
+	if x.settings.policy != nil {
+		x.policy = *x.settings.policy
+		x.policy.inherit(&x.Policy)
+	}
+	x.policy.ResetAfter = 0
+	x.policy.fillDefaults()
+	x.repeatable = idempotent(x.req) || x.Idempotent != nil && x.Idempotent(x.req)
+	if !x.DisablePacing {
+		x.pace = &cmp.Or(x.policy.Pacer, &x.pacer).state
+		x.call = x.policy.pacing(x.settings.key)
+		x.call.Queues = x.Limiter != nil || x.MaxInFlight > 0
+		describe(&x.call, x.req)
+	}
+}
+
+// close releases all that is not handed to the caller, even after a panic.
+func (x *exchange) close() {
+	x.body.Close()
+	if x.resp != nil {
+		_ = x.attempt.Body().Close()
+	} else if x.attempt != nil {
+		x.attempt.End()
+	}
+	if x.pace != nil {
+		x.pace.Abandon(&x.call)
+	}
+}
+
+// try makes one attempt. It returns nil if x.resp is the answer.
+func (x *exchange) try(ctx context.Context, startBy time.Duration) error {
+	attempt := wire.New(x.req)
+	attempt.Repeatable = x.repeatable
+	var err error
+	if attempt.Request.Body, attempt.Request.GetBody, err = x.body.Open(); err != nil {
+		return refusal{error: err}
+	}
+	if err := x.admit(ctx, attempt, startBy); err != nil {
+		if body := attempt.Request.Body; body != nil {
+			_ = body.Close()
+		}
+		return err
+	}
+	x.attempt, x.resp, x.status = attempt, nil, nil
+	x.resp, err = x.send()
+	return x.judge(ctx, err)
+}
+
+// admit waits for the learned pace, then for a slot and the user's limiters.
+func (x *exchange) admit(ctx context.Context, attempt *wire.Attempt, startBy time.Duration) error {
+	if x.OnWait != nil {
+		defer x.reportWait(ctx, clock.Now())
+	}
+	if x.Limiter == nil && x.MaxInFlight <= 0 {
+		return x.awaitPace(ctx, startBy)
+	}
+	var room [planRoom]step
+	limiters := plan(room[:0]).add(x.Limiter, x.key())
+	defer limiters.release()
+	if err := limiters.check(ctx, x.settings.cost); err != nil {
+		return refusal{error: err}
+	}
+	for {
+		if err := x.awaitPace(ctx, startBy); err != nil {
+			return err
+		}
+		freeSlot, err := x.awaitLimiters(ctx, limiters, startBy)
+		if err != nil {
+			return err
+		}
+		if x.pace != nil && !x.pace.Leave(ctx, &x.call, startBy) { // a hold began meanwhile
+			freeSlot()
+			limiters.refundTokens()
+			continue
+		}
+		if err := limiters.charge(ctx); err != nil {
+			freeSlot()
+			return refusal{error: err}
+		}
+		x.charges = limiters.charges()
+		if x.MaxInFlight > 0 { // a cancelled caller may never close the body
+			stop := context.AfterFunc(ctx, freeSlot)
+			attempt.OnEnd = func() { stop(); freeSlot() }
+		}
+		return nil
+	}
+}
+
+func (x *exchange) key() string { return cmp.Or(x.settings.key, x.req.URL.Host) }
+
+func (x *exchange) reportWait(ctx context.Context, since time.Duration) {
+	if waited := clock.Now() - since; waited >= time.Millisecond {
+		x.OnWait(ctx, waited)
+	}
+}
+
+func (x *exchange) awaitPace(ctx context.Context, startBy time.Duration) error {
+	if x.pace != nil {
+		if err := x.pace.Wait(ctx, &x.call, startBy); err != nil {
+			return paceRefusal(ctx, err)
+		}
+	}
+	return nil
+}
+
+// awaitLimiters takes the slot first: tokens earned while waiting for one would
+// leave in a burst.
+func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy time.Duration) (freeSlot func(), err error) {
+	waitCtx, late := ctx, startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
+	if late {
+		var cancel context.CancelFunc
+		waitCtx, cancel = context.WithTimeout(ctx, startBy-clock.Now())
+		defer cancel()
+	}
+	freeSlot = func() {}
+	if x.MaxInFlight > 0 {
+		freeSlot, err = x.inFlight.acquire(waitCtx, x.key(), x.MaxInFlight)
+	}
+	if err == nil {
+		if err = limiters.wait(waitCtx, &x.settings, x.key(), x.policy.MaxRetryAfter); err == nil {
+			return freeSlot, nil
+		}
+		freeSlot()
+	}
+	if late && errors.Is(err, context.DeadlineExceeded) {
+		return nil, refusal{ErrExhausted, pastMaxElapsed}
+	}
+	return nil, refusal{error: err}
+}
+
+// send makes the attempt, and under a Client reads its body too.
+func (x *exchange) send() (*http.Response, error) {
+	wire.CountNested(x.req)
+	client := x.settings.client
+	timeout, silence := x.AttemptTimeout, false
+	if timeout <= 0 && client != nil {
+		timeout, silence = client.silence, true
+	}
+	resp, err := x.attempt.Send(x.base(), timeout, silence)
+	if err != nil {
+		return nil, withoutURL(err)
+	}
+	if resp.Request == nil || resp.Request == &x.attempt.Request {
+		resp.Request = x.req
+	}
+	if client != nil && resp.StatusCode < http.StatusMultipleChoices {
+		if err := client.load(x.attempt.Body(), resp.ContentLength); err != nil {
+			return nil, err
+		}
+	}
+	return resp, nil
+}
+
+// judge tells the pacer how the attempt went, and decides whether it may be repeated.
+func (x *exchange) judge(ctx context.Context, err error) error {
+	if err != nil {
+		outcome := pace.Outcome{Kind: pace.Unknown}
+		if ended(ctx) == nil && Transient(x.req, nil, err) {
+			outcome = outcomeOf(err)
+		}
+		x.report(ctx, &outcome)
+		x.retry = x.wantsRetry(err) && (x.repeatable || x.attempt.Unsent(err))
+		return err
+	}
+	resp := x.resp
+	signal := header.Parse(resp.StatusCode, resp.Header, time.Now)
+	outcome := responseOutcome(resp.StatusCode, &signal)
+	x.report(ctx, &outcome)
+	if x.retry = x.wantsRetry(nil) && (x.repeatable || unprocessed(resp, &signal)); !x.retry {
+		return nil
+	}
+	x.status = &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
+	return x.status
+}
+
+func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
+	if outcome.Kind == pace.Throttled {
+		for _, c := range x.charges {
+			c.settle(0)
+		}
+	}
+	if x.pace == nil {
+		return
+	}
+	if x.attempt.Nested() > 0 { // the inner Transport does the pacing
+		*outcome = pace.Outcome{Kind: pace.Unknown}
+	}
+	if hold := x.pace.Done(&x.call, outcome); hold > 0 && hold <= x.policy.MaxRetryAfter {
+		limiters := plan(nil).add(x.Limiter, x.key())
+		defer limiters.release()
+		limiters.hold(ctx, hold)
+	}
+}
+
+func (x *exchange) wantsRetry(err error) bool {
+	// Retries do not multiply, and a Client leaves them to a Transport under it.
+	if nested := x.attempt.Nested(); nested > 1 || nested > 0 && x.implicit {
+		return false
+	}
+	if x.ShouldRetry == nil {
+		return Transient(x.req, x.resp, err)
+	}
+	if x.resp == nil {
+		return x.ShouldRetry(x.req, nil, err)
+	}
+	view := *x.resp
+	view.Body = x.attempt.Body().Peek(view.StatusCode >= http.StatusBadRequest)
+	return x.ShouldRetry(x.req, &view, nil)
+}
+
+// mayRetry is the loop's last question before a backoff.
+func (x *exchange) mayRetry(err error) bool {
+	if !x.retry || !x.body.Replayable() {
+		return false
+	}
+	if x.policy.RetryIf == nil {
+		return true
+	}
+	if x.status != nil {
+		x.status.Body = x.attempt.Body().Start(statusBodyBytes, min(wire.MaxStall, clock.Left(x.req.Context())/2))
+	}
+	return x.policy.RetryIf(err)
+}
+
+// park frees the failed response's connection and slot for the backoff, and keeps
+// the response in case the retry is refused.
+func (x *exchange) park(delay time.Duration) {
+	if x.resp == nil {
+		return
+	}
+	const minStall = wire.MaxStall / 4 // a body can trail its headers by a round trip
+	body := x.attempt.Body()
+	body.Park(min(max(delay, minStall), wire.MaxStall, max(delay, clock.Left(x.req.Context())/2)))
+	x.status.Body = body.Start(statusBodyBytes, 0)
+}

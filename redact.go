@@ -1,0 +1,37 @@
+package retry
+
+import (
+	"net/url"
+	"strconv"
+	"strings"
+)
+
+// withoutURL removes the URL that net/http and net/url put in an error, since its
+// user name, path or query can be a secret. The cause is kept.
+func withoutURL(err error) error {
+	urlErr, ok := as[*url.Error](err)
+	if !ok {
+		return err
+	}
+	cause := withoutURL(urlErr.Err)
+	if urlErr.Op == "parse" {
+		// Such a cause quotes the piece of the URL that it could not read.
+		reason, _, _ := strings.Cut(cause.Error(), `"`)
+		return redacted{text: "retry: invalid URL: " + strings.TrimSpace(reason)}
+	}
+	if strings.HasPrefix(cause.Error(), "failed to parse Location header") {
+		return redacted{text: "retry: redirect to an invalid URL"}
+	}
+	if err == error(urlErr) { //nolint:errorlint // asks whether anything wraps it
+		return cause
+	}
+	return redacted{strings.ReplaceAll(err.Error(), strconv.Quote(urlErr.URL), "request"), err}
+}
+
+type redacted struct {
+	text string
+	err  error
+}
+
+func (r redacted) Error() string { return r.text }
+func (r redacted) Unwrap() error { return r.err }
