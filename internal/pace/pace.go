@@ -127,11 +127,13 @@ func (c *Call) patience(ctx context.Context, now, startBy, wait time.Duration, r
 
 // awaitTurn queues in s, or wherever the call belongs by the time that it is first.
 func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy time.Duration) (*scope, time.Duration, error) {
+	turn := false
 	until, tooLong := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue)
 	for {
 		current := s
-		if s.closedUntil() <= until {
-			now, _ = s.waiters.Wait(ctx, &p.mu, now, until, func(now time.Duration) time.Duration {
+ turn = false
+		if max(s.closedUntil(), s.rate.drained(s.waiters.Len())) <= until {
+			now, turn = s.waiters.Wait(ctx, &p.mu, now, until, func(now time.Duration) time.Duration {
 				if current = p.scopeOf(c, now); current != s || s.closedUntil() > until {
 					return now
 				}
@@ -146,7 +148,7 @@ func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy t
 		}
 		s = current
 	}
-	if c.ticket.forced = s.opens() > now; c.ticket.forced && c.failures > 0 {
+	if c.ticket.forced = !turn || s.opens() > now; c.ticket.forced && c.failures > 0 {
 		return s, now, tooLong
 	}
 	return s, now, nil
@@ -212,11 +214,11 @@ func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.D
 	}
 	wasPaced := s.rate.paced()
 	// A retry that is refused while others are served may be its own item's trouble.
-	suspect := retry && s.servedAt > c.failedAt
-	confirmed := o.Delay > 0 && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || wasPaced)
-	if !suspect || wasPaced {
-		s.rate.refused(refusal{ticket: t, kind: o.Kind, delay: o.Delay, confirmed: confirmed}, c, s, now)
+	if retry && s.servedAt > c.failedAt && !wasPaced && o.Kind == Throttled {
+		return 0
 	}
+	confirmed := o.Delay > 0 && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || wasPaced)
+	s.rate.refused(refusal{ticket: t, kind: o.Kind, delay: o.Delay, confirmed: confirmed}, c, s, now)
 	if !wasPaced && s.rate.paced() {
 		s.service().budget.waiters.Wake()
 	}

@@ -12,9 +12,11 @@ type rate struct {
 	base     float64
 	progress float64
 	quiet    float64 // share of a full cycle
+	period   time.Duration
 	next     time.Duration
 	takenAt  time.Duration
 	gap      float64
+	kind Kind
 
 	cut        uint64
 	mark       ticket
@@ -22,18 +24,15 @@ type rate struct {
 	lastNumber uint64
 	streak     int
 	stallAt    time.Duration
-	stalled    bool
-	window     time.Duration
+	paused    bool
+	stalled bool
+	fresh bool
+	early int
 
-	evidence, noise float64
-	firstNumber     uint64
+	evidence evidence
 	recovered       uint64
-	early           int
-	blockAt         uint64
-	block           float64
-	peak            float64
 
-	recent   int
+	recent   float64
 	recentAt time.Duration
 }
 
@@ -44,29 +43,41 @@ var (
 	Rise      = 0.04
 	Steep     = 10.0
 	Doubling  = 3.0
-	Trust     = 60.0
-	MinQuiet  = 0.06
-	Block     = 6
-	Spread    = 0.25
-	Floor     = 0.5
+	MinQuiet  = 0.04
+	Spread    = 1.3
+	Floor = 0.55
+	Unsure = 0.25
+	Over = 1.3
+	Grow = 2.0
+	Slack = 1.0
+	Esc = 2.0
+	Opt = 0.5
 )
 
 func (r *rate) paced() bool { return r.limit > 0 }
 
-func (r *rate) renumber() { r.cut, r.firstNumber, r.recovered, r.lastNumber = 0, 0, 0, 0 }
+func (r *rate) renumber() { r.cut, r.recovered, r.lastNumber, r.mark.number = 0, 0, 0, 0; r.evidence.restart() }
+
+func (r *rate) drained(waiters int) time.Duration {
+	if !r.paced() || r.quiet < 1 {
+		return r.next
+	}
+	return clock.Add(max(r.next, r.takenAt), clock.Seconds(float64(waiters)/r.limit))
+}
 
 func (r *rate) take(t *ticket, rtt, now time.Duration) {
-	if t.rate = 0; !r.paced() {
+	if !r.paced() {
 		return
 	}
-	elapsed := (now - max(r.takenAt, 0)).Seconds()
+	elapsed := (now - r.takenAt).Seconds()
 	r.takenAt = now
-	if r.gap == 0 {
-		r.gap, elapsed = 1/r.limit, 0
-	}
-	r.gap += (elapsed - r.gap) / 4
+	r.gap += (min(elapsed, 100*r.gap) - r.gap) / 4
 	t.rate = min(r.limit, 1/r.gap)
-	r.progress += min(elapsed/Cycle, 1/CycleReqs) / r.quiet
+	if r.period > 0 {
+		r.progress += elapsed / r.period.Seconds()
+	} else {
+		r.progress += min(elapsed/Cycle, 1/CycleReqs) / r.quiet
+	}
 	wanted := r.base * math.Exp(Rise*math.Pow(r.progress, Steep))
 	r.limit = min(wanted, r.limit*min(1.25, math.Exp2(elapsed/(Doubling*rtt.Seconds()+1e-9))))
 	if r.progress > 1 && r.limit*r.gap > 16 || r.limit > 1e9 {
@@ -74,39 +85,49 @@ func (r *rate) take(t *ticket, rtt, now time.Duration) {
 		return
 	}
 	gap := clock.Seconds(1 / r.limit)
-	if r.stalled {
-		gap, r.stalled = max(gap, rtt*3/2), false
+	if r.paused {
+		gap, r.paused = max(gap, rtt*3/2), false
 	}
 	r.next = max(r.next, now-2*time.Millisecond) + gap
 }
 
-func (r *rate) stop() { *r = rate{noise: r.noise, recentAt: r.takenAt} }
+func (r *rate) stop() {
+	r.evidence.score = 0
+	r.evidence.restart()
+	*r = rate{evidence: r.evidence, recent: r.recent, recentAt: r.recentAt}
+}
+
+func (r *rate) set(base, quiet float64, now time.Duration) {
+	r.base, r.limit, r.gap, r.takenAt = base, base, 1/base, now
+	r.progress, r.quiet, r.period = 0, quiet, 0
+}
 
 func (r *rate) served(t ticket, latest uint64, now time.Duration) {
-	if r.paced() {
-		if r.window > 0 && t.number <= r.cut {
-			r.recent++
-			r.guess()
+	if r.stalled && t.number > r.cut {
+		period := min(t.sent-r.recentAt, 5*(t.sent-r.stallAt))
+		mean := Over * max(r.recent, 1) / max(period.Seconds(), 1e-6)
+		if Debug != nil { Debug(now, -1, r.recent, period.Seconds(), mean, r.base) }
+		if r.fresh && mean > r.base || !r.fresh && mean < r.base {
+			r.set(mean, 1, now)
+			r.next = t.sent + clock.Seconds(1/mean)
 		}
-		return
+		if r.recent > 3 && (!r.fresh || r.base == mean) {
+			r.period, r.progress, r.takenAt = period, 0, now
+		}
+		r.stalled, r.fresh, r.recent, r.recentAt = false, false, 0, t.sent
 	}
-	if now-r.recentAt > time.Minute {
-		r.recent, r.recentAt = 0, now
+	if age := now - r.recentAt; age > 2*time.Minute && !r.stalled {
+		r.recent, r.recentAt = r.recent*time.Minute.Seconds()/age.Seconds(), now-time.Minute
+	}
+	if r.recent == 0 {
+		r.recentAt = t.sent
 	}
 	r.recent++
-	if r.evidence > 0 {
-		r.evidence = max(0, r.evidence-0.03-2*r.noise)
+	if r.evidence.score > 0 || r.evidence.noise > 0 {
+		r.evidence.served()
 		if r.recovered == 0 && t.number > r.cut {
 			r.recovered = latest
 		}
-	}
-	r.noise *= 0.9995
-}
-
-func (r *rate) guess() {
-	if mean := float64(r.recent) / r.window.Seconds(); mean > r.base {
-		r.base, r.limit = mean, mean
-		r.quiet = max(MinQuiet, min(1, float64(r.recent)/Trust/2))
 	}
 }
 
@@ -117,37 +138,42 @@ type refusal struct {
 	confirmed bool
 }
 
+func (r *rate) accepted(f *refusal) float64 { return float64(f.number)-float64(r.mark.number)-1-float64(r.missed) }
+
 func (r *rate) refused(f refusal, c *Call, s *scope, now time.Duration) {
-	if !r.paced() {
-		if r.evidence == 0 {
-			r.cut, r.recovered = s.sent, 0
-		}
-		weight := 1.0
-		if f.kind == Throttled && r.noise == 0 {
-			weight = 2
-		}
-		r.evidence = min(r.evidence+weight*(1-min(0.9, 1.2*r.noise)), 8)
-		if !f.confirmed && (r.evidence < 5.5 || f.kind == Busy && (r.recovered == 0 || f.number <= r.recovered)) {
-			return
-		}
-		r.base, r.quiet = 1/c.Base.Seconds(), MinQuiet
-		r.limit, r.cut, r.mark, r.lastNumber = r.base, s.sent, f.ticket, f.number
-		r.streak, r.stallAt = 1, f.sent
-		r.next = now + c.Base
-		if f.delay > 0 {
-			r.window = clock.Add(min(now-r.recentAt, time.Minute), f.delay)
-			r.guess()
-		}
+	if r.paced() && f.kind < r.kind {
+		r.missed++
 		return
 	}
-	if f.forced {
-		r.early, r.block = 0, 0
+	if !r.paced() && r.evidence.score == 0 {
+		r.cut, r.recovered, r.mark, r.missed = s.sent, 0, f.ticket, -1
+		r.evidence.restart()
 	}
-	if f.number <= r.cut || f.forced {
+	convinced := r.evidence.refused(f.kind) || f.confirmed
+	r.evidence.count(f.ticket)
+	if !r.paced() {
+		if !convinced || f.kind == Busy && (r.recovered == 0 || f.number <= r.recovered) {
+			r.missed++
+			return
+		}
+		mean := r.accepted(&f) / max((f.sent-r.mark.sent+s.rtt).Seconds(), 1e-6)
+		r.set(max(1/c.Base.Seconds(), mean), MinQuiet, now)
+		r.evidence.futile(f.ticket)
+		r.kind, r.cut, r.mark, r.missed, r.lastNumber = f.kind, s.sent, f.ticket, 0, f.number
+		r.streak, r.stallAt, r.stalled, r.fresh = 1, f.sent, f.delay > 0, true
+		r.next = now + clock.Seconds(1/r.base)
+		return
+	}
+	r.kind = f.kind
+	r.stalled = r.stalled || f.confirmed
+	if f.forced {
+		r.evidence.restart()
+	}
+	if f.number <= r.cut || !convinced && r.evidence.noise > tolerated/10 {
 		r.lastNumber = max(r.lastNumber, f.number)
 		if f.number > r.mark.number {
-			if r.streak == 1 {
-				r.mark = f.ticket
+			if r.streak == 1 && f.number <= r.cut {
+				r.mark, r.missed = f.ticket, 0
 			} else {
 				r.missed++
 			}
@@ -163,53 +189,44 @@ func (r *rate) refused(f refusal, c *Call, s *scope, now time.Duration) {
 			r.stop()
 			return
 		}
+		r.stalled = r.stalled || r.streak > 3
 		if f.delay == 0 {
 			r.next = max(r.next, now+min((now-r.stallAt)/2, c.Max))
-			r.stalled = true
+			r.paused = true
 		}
 		return
 	}
-	n := max(1, float64(f.number)-float64(r.mark.number)-1-float64(r.missed))
-	mean := n / max((f.sent-r.mark.sent).Seconds(), 1e-6)
+	n := max(1, r.accepted(&f))
+	mean := (n + Opt) / max((f.sent-r.mark.sent).Seconds(), 1e-6) / (1 - r.evidence.noise)
 	high := f.rate
 	if high == 0 {
 		high = r.limit
 	}
+	quiet := min(1, max(Unsure, r.quiet*Grow))
 	if r.progress < 1 {
-		if r.early == 0 {
-			r.blockAt = r.mark.number
-		}
-		if r.early++; r.early == Block {
-			block := float64(f.number - r.blockAt)
-			if r.block > 0 && block < 1.5*r.block && high < 0.8*r.peak {
-				r.noise = float64(2*Block) / (block + r.block)
-				r.stop()
-				return
-			}
-			if r.block == 0 || high < 0.8*r.peak {
-				r.block, r.peak = block, high
-			}
-			r.early = 0
-		}
+		r.early++
 	} else {
-		r.early, r.block = 0, 0
+		r.early = 0
+		if !r.fresh {
+			r.evidence.restart()
+			r.evidence.count(f.ticket)
+		}
 	}
-	mean = min(mean, high)
-	base := mean * (1 - Margin)
-	r.quiet = min(1, n/Trust)
-	if spread := high/mean - 1; r.progress > 1 && spread > Spread {
-		base = max(math.Sqrt(mean*high), Floor*high)
-		r.quiet = min(r.quiet, Spread/spread/2)
-	} else if n < 10 {
-		base = min(high*0.9, mean*(1+0.5/n))
+	base := min(mean, high*(1-1/(n+4))) * (1 - min(0.1, Margin*math.Pow(Esc, float64(max(0, r.early-1)))))
+	if r.progress > 1 && high > Spread*mean {
+		base, quiet = max(high/Spread*0.85, mean), Unsure
+		base = min(base, max(math.Sqrt(mean*high), Floor*high))
 	}
-	r.quiet = max(r.quiet, MinQuiet)
+	if was := r.evidence.futile(f.ticket); was > 0 {
+		base, quiet, r.early = was, MinQuiet, 0
+	}
 	if Debug != nil {
-		Debug(now, n, mean, high, r.progress, base, r.quiet)
+		Debug(now, n, mean, high, r.progress, base, quiet, r.evidence.noise)
 	}
-	r.base, r.limit, r.progress, r.window = base, base, 0, 0
-	r.mark, r.missed, r.streak, r.stallAt = f.ticket, 0, 1, f.sent
-	r.next = max(r.next, now+clock.Seconds(1/base))
+	r.set(base, quiet, now)
+	r.mark, r.missed, r.streak, r.stallAt, r.fresh = f.ticket, 0, 1, f.sent, false
+	r.next = now+clock.Seconds(Slack/base)
 }
 
 var Debug func(now time.Duration, v ...float64)
+var Knobs = map[string]*float64{"Cycle": &Cycle, "CycleReqs": &CycleReqs, "Margin": &Margin, "Rise": &Rise, "Steep": &Steep, "Doubling": &Doubling, "MinQuiet": &MinQuiet, "Spread": &Spread, "Floor": &Floor, "Unsure": &Unsure, "Over": &Over, "Grow": &Grow, "Slack": &Slack, "Esc": &Esc, "Opt": &Opt, "TrialRefusals": &TrialRefusals, "Slower": &Slower}

@@ -145,7 +145,7 @@ func (p *Pacer) rescope(c *Call, s *scope, o *Outcome, now time.Duration) *scope
 			own.rate, own.hold, own.rtt, own.served = s.rate, s.hold, s.rtt, s.served
 			own.hold.since = 0
 			own.rate.renumber()
-			s.hasItems, s.rate.evidence = true, 0
+			s.hasItems, s.rate.evidence.score = true, 0
 			return own
 		}
 		s.refusedItem = item
@@ -160,7 +160,7 @@ func (s *scope) opens() time.Duration {
 
 // closedUntil is the part of opens that no answer under way is likely to bring forward.
 func (s *scope) closedUntil() time.Duration {
-	return max(s.rate.next, s.hold.confirmedUntil(), s.quota.spentUntil())
+	return max(s.hold.confirmedUntil(), s.quota.spentUntil())
 }
 
 func (s *scope) admit(c *Call, now time.Duration) {
@@ -174,6 +174,9 @@ func (s *scope) admit(c *Call, now time.Duration) {
 func (s *scope) send(c *Call, now time.Duration) {
 	s.sent++
 	c.ticket.number, c.ticket.sent = s.sent, now
+	if c.ticket.forced {
+ s.rate.cut = s.sent
+}
 	s.hold.sending(&c.ticket, s.rtt)
 }
 
