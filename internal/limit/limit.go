@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 )
 
@@ -31,10 +32,9 @@ type Holder interface {
 	WaitHeld(ctx context.Context, maxHold time.Duration) error
 }
 
-// A Remote is embedded, under an unexported name, by a limiter whose state is in
-// another process. It gives that limiter the protocol and no exported method.
+// A Remote is the protocol of a limiter whose state is in another process.
 type Remote struct {
-	// Self is the limiter that embeds this Remote.
+	// Self is the limiter that users hold.
 	Self Limiter
 	// One of Quota and Holder is set.
 	Quota  Quota
@@ -43,15 +43,37 @@ type Remote struct {
 	Fallback func() (_ Limiter, inUse bool)
 }
 
-func (r *Remote) remote() *Remote { return r }
+// A Handle is embedded, under an unexported name, by a Remote's Self. It gives that
+// limiter the protocol and no exported field or method.
+type Handle struct{ r Remote }
+
+// NewHandle returns the Handle for r.Self to embed.
+func NewHandle(r Remote) Handle { return Handle{r} }
+
+func (h *Handle) remote() *Remote { return &h.r }
 
 // RemoteOf returns l's Remote, or nil. A user's type that embeds one of our
 // limiters has none, so that its own Wait is not bypassed.
 func RemoteOf(l Limiter) *Remote {
-	if embedder, ok := l.(interface{ remote() *Remote }); ok && embedder.remote().Self == l {
+	if embedder, ok := l.(interface{ remote() *Remote }); ok && !IsNil(l) && embedder.remote().Self == l {
 		return embedder.remote()
 	}
 	return nil
+}
+
+// IsNil also knows a nil pointer in an interface.
+func IsNil(x any) bool {
+	v := reflect.ValueOf(x)
+	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
+}
+
+// ContextError matches both the error and the cause of a context that has ended.
+func ContextError(ctx context.Context) error {
+	err, cause := ctx.Err(), context.Cause(ctx)
+	if cause == nil || errors.Is(err, cause) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", err, cause)
 }
 
 // DefaultMaxHold is the default of Policy.MaxRetryAfter.
