@@ -1,0 +1,188 @@
+package bench
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"math"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/retry/retry"
+)
+
+const (
+	stubURL  = "https://api.example/v1/items/1"
+	stubJSON = `{"id":1,"name":"item"}`
+)
+
+var ordinaryHeader = http.Header{
+	"Cache-Control":  {"no-cache"},
+	"Content-Length": {strconv.Itoa(len(stubJSON))},
+	"Content-Type":   {"application/json"},
+	"Date":           {time.Now().UTC().Format(http.TimeFormat)},
+	"Etag":           {`"5d8c72a5"`},
+	"Server":         {"stub"},
+	"Vary":           {"Accept-Encoding"},
+	"X-Request-Id":   {"7f3a9c1e"},
+}
+
+// rateLimitHeader announces a limit that is never near.
+func rateLimitHeader() http.Header {
+	h := ordinaryHeader.Clone()
+	h.Set("X-Ratelimit-Limit", "1000000000")
+	h.Set("X-Ratelimit-Remaining", "999999999")
+	h.Set("X-Ratelimit-Reset", strconv.FormatInt(time.Now().Add(time.Minute).Unix(), 10))
+	return h
+}
+
+type stubResponse struct {
+	http.Response
+	strings.Reader
+}
+
+func (*stubResponse) Close() error { return nil }
+
+// stubServer reads the request and answers 200 with a short body, in one allocation.
+func stubServer(header http.Header) http.RoundTripper {
+	return tripperFunc(func(req *http.Request) (*http.Response, error) {
+		if req.Body != nil {
+			defer req.Body.Close()
+			// Hiding WriteTo makes the bytes move, as they would to a socket.
+			if _, err := io.Copy(io.Discard, struct{ io.Reader }{req.Body}); err != nil {
+				return nil, err
+			}
+		}
+		r := &stubResponse{Response: http.Response{
+			StatusCode: http.StatusOK, Header: header, ContentLength: int64(len(stubJSON)), Request: req,
+		}}
+		r.Reset(stubJSON)
+		r.Body = r
+		return &r.Response, nil
+	})
+}
+
+func stubGet() *http.Request {
+	u, _ := url.Parse(stubURL)
+	return &http.Request{Method: http.MethodGet, URL: u, Header: http.Header{"Authorization": {"Bearer 0123456789abcdef0123456789abcdef"}}}
+}
+
+func closeBody(resp *http.Response, err error) error {
+	if err != nil {
+		return err
+	}
+	return resp.Body.Close()
+}
+
+func serialAndParallel(b *testing.B, e entrant) {
+	b.Run(e.name+"/serial", e.serial)
+	b.Run(e.name+"/parallel", e.parallel)
+}
+
+// benchmarkLibraries times call over the bare stub, and through each library.
+func benchmarkLibraries(b *testing.B, header http.Header, call func(http.RoundTripper) error) {
+	bare := library{"bare", func(base http.RoundTripper) http.RoundTripper { return base }}
+	for _, l := range []library{bare, ourLibrary, retryablehttpLibrary, failsafeLibrary} {
+		rt := l.wrap(stubServer(header))
+		serialAndParallel(b, entrant{l.name, func() error { return call(rt) }})
+	}
+}
+
+func BenchmarkGet(b *testing.B) {
+	req := stubGet()
+	get := func(rt http.RoundTripper) error { return closeBody(rt.RoundTrip(req)) }
+	b.Run("ordinary", func(b *testing.B) { benchmarkLibraries(b, ordinaryHeader, get) })
+	b.Run("rate-limit-headers", func(b *testing.B) { benchmarkLibraries(b, rateLimitHeader(), get) })
+	timed := &retry.Transport{Transport: stubServer(ordinaryHeader), AttemptTimeout: time.Minute}
+	serialAndParallel(b, entrant{"AttemptTimeout", func() error { return get(timed) }})
+}
+
+func BenchmarkPost(b *testing.B) {
+	for _, size := range []struct {
+		name  string
+		bytes int
+	}{{"1KiB", 1 << 10}, {"64MiB", 64 << 20}} {
+		b.Run(size.name, func(b *testing.B) {
+			payload := bytes.Repeat([]byte("x"), size.bytes)
+			benchmarkLibraries(b, ordinaryHeader, func(rt http.RoundTripper) error {
+				req, err := http.NewRequest(http.MethodPost, stubURL, bytes.NewReader(payload))
+				if err != nil {
+					return err
+				}
+				return closeBody(rt.RoundTrip(req))
+			})
+		})
+	}
+}
+
+func BenchmarkFetchAll(b *testing.B) {
+	for _, n := range []int{100, 100_000} {
+		urls := make([]string, n)
+		for i := range urls {
+			urls[i] = stubURL + strconv.Itoa(i)
+		}
+		for _, workers := range []int{1, 16} {
+			b.Run(fmt.Sprintf("urls=%d/workers=%d", n, workers), func(b *testing.B) {
+				client := &retry.Client{HTTP: &http.Client{Transport: ourLibrary.wrap(stubServer(ordinaryHeader))}}
+				entrant{call: func() error {
+					for _, r := range client.FetchAll(b.Context(), urls, workers) {
+						if r.Err != nil {
+							return r.Err
+						}
+					}
+					return nil
+				}}.serial(b)
+				b.ReportMetric(float64(b.Elapsed())/float64(b.N*n), "ns/url")
+			})
+		}
+	}
+}
+
+// TestReportLoopback compares throughput over real sockets. The clients take short
+// turns in random order on the same connections, and each turn is compared with the
+// bare client's in that round. A second bare client shows what the method can resolve.
+func TestReportLoopback(t *testing.T) {
+	needReportFlag(t)
+	const rounds, requests = 400, 400
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		for name, values := range ordinaryHeader {
+			w.Header()[name] = values
+		}
+		_, _ = io.WriteString(w, stubJSON)
+	}))
+	defer server.Close()
+	req := stubGet()
+	req.URL.Scheme, req.URL.Host = "http", server.Listener.Addr().String()
+
+	printHead("Workers", "Client", "Requests a second", "Over bare, median", "95% interval")
+	for _, workers := range []int{1, 16} {
+		pool := pooledTransport(t, workers)
+		names := []string{"bare", "bare again", ourLibrary.name}
+		clients := []*http.Client{{Transport: pool}, {Transport: pool}, {Transport: ourLibrary.wrap(pool)}}
+		speeds := make([][]float64, len(clients))
+		for range rounds {
+			for _, i := range rand.Perm(len(clients)) {
+				start := time.Now()
+				completeAll(t, requests, workers, func(int) error { return consume(clients[i].Do(req)) })
+				speeds[i] = append(speeds[i], requests/time.Since(start).Seconds())
+			}
+		}
+		for i, name := range names {
+			ratios := make([]float64, rounds)
+			for round := range ratios {
+				ratios[round] = speeds[i][round] / speeds[0][round]
+			}
+			slices.Sort(ratios)
+			spread := int(math.Sqrt(rounds)) // two standard deviations of the median's rank
+			printRow(strconv.Itoa(workers), name, fmt.Sprintf("%.0f", medianOf(speeds[i])), fmt.Sprintf("%.3f", medianOf(ratios)),
+				fmt.Sprintf("%.3f to %.3f", ratios[rounds/2-spread], ratios[rounds/2+spread]))
+		}
+	}
+}
