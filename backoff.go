@@ -126,7 +126,7 @@ func (p Policy) Delay(attempt int) time.Duration {
 	p.fillDefaults()
 	d := p.Max
 	if grown := float64(p.Base) * math.Pow(p.Multiplier, float64(max(attempt, 0))); grown < float64(p.Max) {
-		d = min(time.Duration(grown), p.Max)
+		d = min(time.Duration(math.Round(grown)), p.Max)
 	}
 	switch p.Jitter {
 	case NoJitter:

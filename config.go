@@ -3,6 +3,7 @@ package retry
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"strings"
@@ -66,7 +67,7 @@ func (c *Config) UnmarshalJSON(data []byte) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&config); err != nil {
-		return fmt.Errorf("retry: config: %w", err)
+		return fmt.Errorf("retry: config: %w", plainJSONError(err))
 	}
 	if err := parseDelay(config.InitialDelay, &next.InitialDelay); err != nil {
 		return fmt.Errorf("retry: config: initialDelay: %w", err)
@@ -76,6 +77,18 @@ func (c *Config) UnmarshalJSON(data []byte) error {
 	}
 	*c = next
 	return nil
+}
+
+// plainJSONError rewords a type error, which would name UnmarshalJSON's own types.
+func plainJSONError(err error) error {
+	var wrong *json.UnmarshalTypeError
+	switch {
+	case !errors.As(err, &wrong):
+		return err
+	case wrong.Field == "":
+		return fmt.Errorf("want a JSON object, not %s", wrong.Value)
+	}
+	return fmt.Errorf("%s: cannot read a JSON %s as %v", strings.TrimPrefix(wrong.Field, "fields."), wrong.Value, wrong.Type)
 }
 
 func parseDelay(raw json.RawMessage, d *time.Duration) (err error) {
