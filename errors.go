@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/limit"
 )
@@ -54,7 +55,8 @@ func (m *marked) Unwrap() error        { return m.error }
 func (m *marked) Is(target error) bool { return m.final && target == ErrUnretryable }
 
 // RetryAfter returns the wait that err asks for, if it comes from [After], a
-// [*StatusError] whose headers give one, or a spent quota.
+// [*StatusError] whose headers give one, or a spent quota. Of several it
+// returns the longest.
 func RetryAfter(err error) (time.Duration, bool) {
 	if f := inspect(err); f.after != header.Absent {
 		return f.after, true
@@ -65,8 +67,9 @@ func RetryAfter(err error) (time.Duration, bool) {
 // A failure is what an error's chain says about retrying.
 type failure struct {
 	final     bool // it wraps ErrUnretryable or ErrQuotaExceeded
+	marked    bool
 	retryable bool // it has a mark that no inner loop has already acted on
-	exhausted bool // an inner loop gave up on it, and it has had no mark since
+	exhausted bool // it wraps ErrExhausted, with no mark around that
 	throttled bool
 	after     time.Duration
 	status    *StatusError
@@ -74,40 +77,36 @@ type failure struct {
 
 func inspect(err error) failure {
 	f := failure{after: header.Absent}
-	f.visit(err, false)
+	f.visit(err, false, false)
 	return f
 }
 
 // visit walks the chain once, where errors.Is and errors.As would need seven passes
 // and could not tell which marks lie inside a loop that gave up.
-func (f *failure) visit(err error, spent bool) {
-	after := time.Duration(header.Absent)
+func (f *failure) visit(err error, inMark, inLoop bool) {
 	switch e := err.(type) { //nolint:errorlint // this is the walk
 	case *marked:
-		f.retryable = f.retryable || !spent
-		f.throttled = f.throttled || e.throttled
-		after = e.after
+		f.marked, inMark = true, true
+		f.retryable = f.retryable || !inLoop
+		f.throttled, f.after = f.throttled || e.throttled, max(f.after, e.after)
 	case *stopped:
-		f.exhausted = f.exhausted || !f.retryable && e.reason == ErrExhausted //nolint:errorlint // never wrapped there
-		spent = true
+		inLoop = true
 	case *StatusError:
 		if e != nil {
 			signal := e.signal()
-			f.status, f.throttled, after = e, f.throttled || signal.Throttled, signal.Wait()
+			f.status, f.throttled, f.after = e, f.throttled || signal.Throttled, max(f.after, signal.Wait())
 		}
 	case limit.Spent:
-		after = time.Duration(e)
+		f.after = max(f.after, time.Duration(e))
 	}
-	if f.after == header.Absent {
-		f.after = after
-	}
+	f.exhausted = f.exhausted || !inMark && is(err, ErrExhausted)
 	f.final = f.final || is(err, ErrUnretryable) || is(err, ErrQuotaExceeded)
 	switch e := err.(type) { //nolint:errorlint // this is the walk
 	case interface{ Unwrap() error }:
-		f.visit(e.Unwrap(), spent)
+		f.visit(e.Unwrap(), inMark, inLoop)
 	case interface{ Unwrap() []error }:
 		for _, inner := range e.Unwrap() {
-			f.visit(inner, spent)
+			f.visit(inner, inMark, inLoop)
 		}
 	}
 }
@@ -142,13 +141,17 @@ func (s *stopped) Timeout() bool { return isTimeout(s) }
 // ended returns why ctx is over, or nil. It reads the clock too, because
 // http.Client's Timeout can cancel a request just before its context ends.
 func ended(ctx context.Context) error {
-	if ctx.Err() != nil {
-		return contextError(ctx)
+	if ctx.Err() == nil {
+		if clock.Left(ctx) > 0 {
+			return nil
+		}
+		// The cause is known only once ctx's timer has run. A custom context may have none.
+		const timerLag = 10 * time.Millisecond
+		if clock.Sleep(ctx, clock.Now()+timerLag, nil) == nil {
+			return context.DeadlineExceeded
+		}
 	}
-	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
-		return context.DeadlineExceeded
-	}
-	return nil
+	return contextError(ctx)
 }
 
 // contextError matches both the error and the cause of a context that has ended.

@@ -74,10 +74,11 @@ func (q *Quota) now() time.Duration {
 
 // refusal drops what has expired, and returns nil if there is room.
 func (q *Quota) refusal(now time.Duration) error {
-	for len(q.batches) > 0 && q.batches[0].expires <= now {
-		q.used -= q.batches[0].count
-		q.batches = q.batches[1:]
+	expired := 0
+	for ; expired < len(q.batches) && q.batches[expired].expires <= now; expired++ {
+		q.used -= q.batches[expired].count
 	}
+	q.batches = slices.Delete(q.batches, 0, expired) // reslicing would give up the room, and allocate later
 	switch {
 	case q.used < q.Limit && q.Interval > 0:
 		return nil

@@ -24,7 +24,8 @@ import (
 // and its cause. A wait that would pass ctx's deadline is not begun.
 //
 // Loops do not multiply: an outer one retries an error that matches ErrExhausted
-// only if it was marked again, or if the outer loop is [Unlimited].
+// only if it was marked again. An [Unlimited] outer loop is the exception: it
+// judges such an error as if no inner loop had given up on it.
 func Do(ctx context.Context, p Policy, fn func() error) error {
 	return p.call(ctx, never, func(time.Duration) error { return fn() })
 }
@@ -67,6 +68,7 @@ func (p *Policy) call(ctx context.Context, unmarked func(error) bool, attempt fu
 }
 
 // A loop is one call's way through its attempts. Everything that retries uses it.
+// It holds no error: returning one would move all that it points to onto the heap.
 type loop struct {
 	policy     *Policy
 	unmarked   func(error) bool    // decides an unmarked error if RetryIf does not
@@ -74,7 +76,6 @@ type loop struct {
 	beforeWait func(time.Duration) // if set, runs during the start of each backoff
 
 	failures int
-	last     error
 	startBy  time.Duration // the instant that MaxElapsed ends, or zero
 	began    time.Duration // of the current attempt, if ResetAfter is set
 }
@@ -94,14 +95,16 @@ func (l *loop) run(ctx context.Context, attempt func(startBy time.Duration) erro
 	if l.policy.MaxElapsed > 0 || l.policy.ResetAfter > 0 {
 		l.restart()
 	}
+	var previous error
 	for startBy := time.Duration(0); ; startBy = l.startBy {
 		err := attempt(startBy)
 		if err == nil {
 			return nil
 		}
-		if err = l.backOff(ctx, err); err != nil {
-			return err
+		if result := l.backOff(ctx, err, previous); result != nil {
+			return result
 		}
+		previous = err
 	}
 }
 
@@ -113,9 +116,9 @@ func (l *loop) restart() {
 }
 
 // backOff waits for the retry of a failed attempt, or returns the call's result.
-func (l *loop) backOff(ctx context.Context, err error) error {
+func (l *loop) backOff(ctx context.Context, err, previous error) error {
 	if r, ok := err.(refusal); ok { //nolint:errorlint // never wrapped
-		return l.stop(r.error, r.detail)
+		return l.stop(previous, r.error, r.detail)
 	}
 	p := l.policy
 	p.fillDefaults()
@@ -128,18 +131,15 @@ func (l *loop) backOff(ctx context.Context, err error) error {
 		settingsOf(ctx).cost.refund()
 	}
 	if reason := ended(ctx); reason != nil {
-		if l.last == nil || !errors.Is(reason, err) { // an attempt that only echoes ctx hides nothing
-			l.last = err
+		if errors.Is(reason, err) { // it only echoes ctx, and must not hide a real failure
+			err = previous
 		}
-		if errors.Is(reason, l.last) {
-			return reason
-		}
-		return l.stop(reason, "")
+		return l.stop(err, reason, "")
 	}
-	if l.last = err; !l.retries(err, &f) {
+	if !l.retries(err, &f) {
 		return err
 	}
-	delay, end := l.delay(ctx, f.after)
+	delay, end := l.delay(ctx, err, f.after)
 	if end != nil {
 		return end
 	}
@@ -151,23 +151,24 @@ func (l *loop) backOff(ctx context.Context, err error) error {
 		p.OnRetry(ctx, Event{Attempt: l.failures, Delay: delay, Err: err})
 	}
 	if clock.Sleep(ctx, wake, nil) != nil {
-		return l.stop(contextError(ctx), "")
+		return l.stop(err, contextError(ctx), "")
 	}
 	if l.startBy != 0 || p.ResetAfter > 0 {
 		if l.began = clock.Now(); l.startBy != 0 && l.began > l.startBy {
-			return l.stop(ErrExhausted, pastMaxElapsed)
+			return l.stop(err, ErrExhausted, pastMaxElapsed)
 		}
 	}
 	return nil
 }
 
 func (l *loop) retries(err error, f *failure) bool {
+	unlimited := l.policy.MaxAttempts == Unlimited
 	switch {
-	case f.final, f.exhausted && l.policy.MaxAttempts != Unlimited:
+	case f.final, f.exhausted && !unlimited:
 		return false
 	case l.allowed != nil:
 		return l.allowed(err)
-	case f.retryable:
+	case f.retryable, f.marked && unlimited:
 		return true
 	case l.policy.RetryIf != nil:
 		return l.policy.RetryIf(err)
@@ -179,7 +180,7 @@ const pastMaxElapsed = "MaxElapsed would pass"
 
 // delay returns the next backoff, which is no less than the server asked for, or
 // the call's result if there is no room for one.
-func (l *loop) delay(ctx context.Context, asked time.Duration) (time.Duration, error) {
+func (l *loop) delay(ctx context.Context, last error, asked time.Duration) (time.Duration, error) {
 	p := l.policy
 	delay := max(p.Delay(l.failures-1), asked)
 	untilDeadline, untilStartBy := clock.Left(ctx), clock.Never
@@ -188,13 +189,13 @@ func (l *loop) delay(ctx context.Context, asked time.Duration) (time.Duration, e
 	}
 	switch {
 	case l.failures == p.MaxAttempts:
-		return 0, l.stop(ErrExhausted, "no attempts left")
+		return 0, l.stop(last, ErrExhausted, "no attempts left")
 	case asked > p.MaxRetryAfter:
-		return 0, l.stop(ErrExhausted, "asked to wait "+asked.String()+", past MaxRetryAfter")
+		return 0, l.stop(last, ErrExhausted, "asked to wait "+asked.String()+", past MaxRetryAfter")
 	case delay > untilStartBy:
-		return 0, l.stop(ErrExhausted, pastMaxElapsed)
+		return 0, l.stop(last, ErrExhausted, pastMaxElapsed)
 	case delay >= untilDeadline && untilDeadline != clock.Never:
-		return 0, l.stop(context.DeadlineExceeded, "the wait would pass the deadline")
+		return 0, l.stop(last, context.DeadlineExceeded, "the wait would pass the deadline")
 	}
 	if asked != header.Absent && p.Jitter != NoJitter {
 		room := min(p.MaxRetryAfter-asked, (min(untilDeadline, untilStartBy)-asked)/2)
@@ -203,9 +204,9 @@ func (l *loop) delay(ctx context.Context, asked time.Duration) (time.Duration, e
 	return delay, nil
 }
 
-func (l *loop) stop(reason error, detail string) error {
-	if l.last == nil {
+func (l *loop) stop(last, reason error, detail string) error {
+	if last == nil {
 		return reason
 	}
-	return &stopped{reason: reason, detail: detail, attempts: l.failures, last: l.last}
+	return &stopped{reason: reason, detail: detail, attempts: l.failures, last: last}
 }
