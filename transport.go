@@ -12,8 +12,8 @@ import (
 //
 // A request that is neither idempotent by its method nor carries an Idempotency-Key
 // is sent again only if the server throttled it, invited a retry, or provably did
-// not process it. A body is sent again only through GetBody or from a regular file,
-// and is never buffered.
+// not process it. A body is sent again only through GetBody or from a regular
+// *os.File, and is never buffered.
 //
 // On giving up, RoundTrip returns the last response with a nil error, unless the
 // last attempt had none or the context has ended. Before a backoff, up to 256 KiB

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"math"
 	"net/http"
+	"os"
 	"sync"
 )
 
@@ -30,7 +30,8 @@ func New(req *http.Request) Body {
 		return Body{first: req.Body, getBody: req.GetBody}
 	}
 	s := &source{body: req.Body, users: 1}
-	if f, ok := req.Body.(file); ok {
+	// Only the type itself: one that embeds it may have a Read that ReadAt would bypass.
+	if f, ok := req.Body.(*os.File); ok {
 		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {
 			if offset, err := f.Seek(0, io.SeekCurrent); err == nil {
 				s.file, s.offset = f, offset
@@ -76,12 +77,6 @@ func (b *Body) Close() {
 	} else if b.first != nil {
 		_ = b.first.Close()
 	}
-}
-
-type file interface {
-	io.ReaderAt
-	io.Seeker
-	Stat() (fs.FileInfo, error)
 }
 
 // A source lends one body to several attempts: a regular file to any number, and a
