@@ -25,6 +25,7 @@ type exchange struct {
 	repeatable bool
 	pace       *pace.Pacer // nil if pacing is off
 	call       pace.Call
+	outer      *wire.Attempt // of a Transport above this one
 
 	// Of the latest attempt:
 	attempt *wire.Attempt
@@ -57,6 +58,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 }
 
 func (x *exchange) configure() {
+	x.outer = wire.Nest(x.req)
 	x.policy = x.Policy
 	if x.settings.policy != nil {
 		x.policy = *x.settings.policy
@@ -189,7 +191,9 @@ func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy tim
 
 // send makes the attempt, and under a Client reads its body too.
 func (x *exchange) send() (*http.Response, error) {
-	wire.CountNested(x.req)
+	if x.outer != nil {
+		x.outer.CountInner()
+	}
 	client := x.settings.client
 	timeout, silence := x.AttemptTimeout, false
 	if timeout <= 0 && client != nil {
@@ -241,7 +245,7 @@ func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 	if x.pace == nil {
 		return
 	}
-	if x.attempt.Nested() > 0 { // the inner Transport does the pacing
+	if nested, _ := x.attempt.Nested(); nested { // the inner Transport does the pacing
 		*outcome = pace.Outcome{Kind: pace.Unknown}
 	}
 	if hold := x.pace.Done(&x.call, outcome); hold > 0 && hold <= x.policy.MaxRetryAfter {
@@ -252,8 +256,9 @@ func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 }
 
 func (x *exchange) wantsRetry(err error) bool {
-	// Retries do not multiply, and a Client leaves them to a Transport under it.
-	if nested := x.attempt.Nested(); nested > 1 || nested > 0 && x.implicit {
+	// Retries do not multiply, an inner limiter's refusal stands, and a Client leaves
+	// retrying to a Transport under it.
+	if nested, attempts := x.attempt.Nested(); nested && (attempts != 1 || x.implicit) {
 		return false
 	}
 	if x.ShouldRetry == nil {

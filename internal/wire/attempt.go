@@ -20,14 +20,17 @@ type Attempt struct {
 	Repeatable bool         // the request is safe to send twice
 	OnEnd      func()       // called once, when the attempt no longer uses a connection
 
-	parent context.Context
-	setup  sync.Once
-	live   context.Context
-	cancel context.CancelCauseFunc
-	watch  *watch
-	inner  atomic.Int32
-	ended  atomic.Bool
-	body   Body
+	parent    context.Context
+	setup     sync.Once
+	live      context.Context
+	cancel    context.CancelCauseFunc
+	watch     *watch
+	unwatched bool // no resend that net/http can make would matter
+	silence   *watchdog
+	nested    atomic.Bool
+	inner     atomic.Int32
+	ended     atomic.Bool
+	body      Body
 }
 
 // New prepares an attempt at req.
@@ -40,22 +43,31 @@ func New(req *http.Request) *Attempt {
 // Send makes the attempt. A positive limit bounds the wait for the response's
 // headers; with silence set, it starts again whenever the upload moves.
 func (a *Attempt) Send(base http.RoundTripper, limit time.Duration, silence bool) (resp *http.Response, err error) {
-	if !a.Repeatable {
-		preventResend(base, &a.Request)
+	own, _ := base.(*http.Transport)
+	to := origin{own, a.Request.URL.Host}
+	if a.Repeatable {
+		a.unwatched = to.onlyHTTP1(&a.Request)
+	} else {
+		to.preventResend(&a.Request)
 	}
 	var timer *watchdog
 	if limit > 0 {
-		timer = a.startWatchdog(limit)
-		if body := a.Request.Body; silence && body != nil && body != http.NoBody {
-			a.Request.Body = progress{body, timer}
+		if timer = a.startWatchdog(limit); silence {
+			a.silence = timer
+			if body := a.Request.Body; body != nil && body != http.NoBody {
+				a.Request.Body = progress{body, timer}
+			}
 		}
 	}
 	resp, err = base.RoundTrip(&a.Request)
-	if timer != nil && timer.stop() {
+	switch {
+	case timer != nil && timer.stop():
 		err = timeout(limit)
-	} else if err != nil && errors.Is(context.Cause(a.context()), errResend) {
-		err = errResend
-	} else if err == nil && resp == nil {
+	case err != nil:
+		if cause := context.Cause(a.context()); cause == errResend || cause == errRefused { //nolint:errorlint // the watch's own
+			err = cause
+		}
+	case resp == nil:
 		err = errNoResponse
 	}
 	if err != nil {
@@ -65,6 +77,7 @@ func (a *Attempt) Send(base http.RoundTripper, limit time.Duration, silence bool
 		a.End()
 		return nil, err
 	}
+	to.answered(resp)
 	a.adopt(resp)
 	return resp, nil
 }
@@ -94,9 +107,8 @@ func (a *Attempt) abort(cause error) {
 func (a *Attempt) context() context.Context {
 	a.setup.Do(func() {
 		a.live, a.cancel = context.WithCancelCause(a.parent)
-		// Reading over plain HTTP/1 is the one case with nothing to watch for.
-		if r := &a.Request; !a.Repeatable || r.Method != http.MethodGet || r.URL.Scheme != "http" {
-			a.watch = &watch{cancel: a.cancel, repeatable: a.Repeatable, inner: &a.inner}
+		if !a.unwatched {
+			a.watch = &watch{cancel: a.cancel, repeatable: a.Repeatable, nested: &a.nested}
 			a.live = a.watch.attach(a.live)
 		}
 	})
@@ -118,13 +130,23 @@ func (c *attemptContext) Value(key any) any {
 	return (*Attempt)(c).context().Value(key)
 }
 
-// CountNested tells an outer attempt at the same resource, if req is part of one,
-// that an inner Transport is making an attempt for it.
-func CountNested(req *http.Request) {
-	if outer, ok := req.Context().Value(outerKey{}).(*Attempt); ok && outer.Request.URL.Path == req.URL.Path {
-		outer.inner.Add(1)
+// Nest returns the outer attempt that req carries out, if there is one, and tells
+// it that an inner Transport has taken over. A request for another path, such as a
+// signer's for a token, is not part of it.
+func Nest(req *http.Request) *Attempt {
+	outer, ok := req.Context().Value(outerKey{}).(*Attempt)
+	if !ok || outer.Request.URL.Path != req.URL.Path {
+		return nil
 	}
+	outer.nested.Store(true)
+	if outer.silence != nil { // the inner one's waits are not the server's silence
+		outer.silence.disarm()
+	}
+	return outer
 }
 
-// Nested returns the number of attempts that an inner Transport made.
-func (a *Attempt) Nested() int { return int(a.inner.Load()) }
+// CountInner records an attempt by the inner Transport.
+func (a *Attempt) CountInner() { a.inner.Add(1) }
+
+// Nested reports whether an inner Transport took over, and how many attempts it made.
+func (a *Attempt) Nested() (nested bool, attempts int) { return a.nested.Load(), int(a.inner.Load()) }

@@ -2,12 +2,15 @@ package wire
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"hash/maphash"
 	"net"
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
-	"strings"
+	"reflect"
+	"regexp"
 	"sync"
 	"sync/atomic"
 )
@@ -18,18 +21,56 @@ import (
 
 var (
 	errResend     = errors.New("retry: the server dropped the HTTP/2 stream, and may have processed the request")
+	errRefused    = errors.New("retry: the server refused the HTTP/2 stream")
 	errTooMany1xx = errors.New("retry: too many informational responses")
 )
 
 // max1xx replaces net/http's own bound, which a Got1xxResponse hook turns off.
 const max1xx = 100
 
+// An origin is a host as one of net/http's own transports reaches it.
+type origin struct {
+	base *http.Transport
+	host string
+}
+
+// spokeHTTP1 holds the hashes of origins whose last response over TLS was HTTP/1.
+// It is a hint: a wrong one can cost a safe resend, and never allows an unsafe one.
+var (
+	spokeHTTP1 [256]atomic.Uint64
+	originSeed = maphash.MakeSeed()
+)
+
+func (o origin) hint() (slot *atomic.Uint64, http1 uint64) {
+	hash := maphash.Comparable(originSeed, o)
+	return &spokeHTTP1[hash%uint64(len(spokeHTTP1))], hash
+}
+
+func (o origin) answered(resp *http.Response) {
+	if o.base == nil || resp.TLS == nil {
+		return
+	}
+	if slot, http1 := o.hint(); resp.ProtoMajor == 1 {
+		slot.Store(http1)
+	} else {
+		slot.CompareAndSwap(http1, 0)
+	}
+}
+
+// onlyHTTP1 reports whether it is certain that req will not use HTTP/2.
+func (o origin) onlyHTTP1(req *http.Request) bool {
+	return o.base != nil && req.URL.Scheme == "http" && (o.base.Protocols == nil || !o.base.Protocols.UnencryptedHTTP2())
+}
+
 // preventResend prepares a request that must not be sent twice.
-func preventResend(base http.RoundTripper, req *http.Request) {
-	// Without GetBody net/http reports the cause, and Unsent can judge it. Any other
-	// transport keeps GetBody, which a signer may need, and the watch guards it.
-	if t, ok := base.(*http.Transport); ok && (req.URL.Scheme == "https" || t.Protocols != nil && t.Protocols.UnencryptedHTTP2()) {
-		req.GetBody = nil
+func (o origin) preventResend(req *http.Request) {
+	// Without GetBody HTTP/2 reports the cause, and Unsent can judge it. HTTP/1 needs
+	// GetBody to resend what it never wrote, and a signer may need it too: there the
+	// watch is the guard.
+	if o.base != nil && !o.onlyHTTP1(req) {
+		if slot, http1 := o.hint(); slot.Load() != http1 {
+			req.GetBody = nil
+		}
 	}
 	// The mere presence of a key, even an empty one, turns on HTTP/1 resends.
 	for _, name := range IdempotencyKeys {
@@ -48,7 +89,7 @@ var IdempotencyKeys = [...]string{"Idempotency-Key", "X-Idempotency-Key"}
 type watch struct {
 	cancel     context.CancelCauseFunc
 	repeatable bool
-	inner      *atomic.Int32 // an inner Transport has a watch of its own
+	nested     *atomic.Bool // an inner Transport has a watch of its own
 	trace      httptrace.ClientTrace
 
 	mu         sync.Mutex
@@ -94,23 +135,34 @@ func (w *watch) got1xx(int, textproto.MIMEHeader) error {
 
 // gotConn runs before every send. PROTOCOL_ERROR retires its connection, so a
 // resend on the same one follows REFUSED_STREAM. A repeatable request may also
-// move once, which gets it past a GOAWAY.
+// move, which gets it past a GOAWAY. Either gets one resend: net/http would go on
+// for a minute or more, unseen by the limiters.
 func (w *watch) gotConn(info httptrace.GotConnInfo) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.unanswered && info.Conn != w.conn && w.inner.Load() == 0 {
-		if w.resent || !w.repeatable {
+	if w.unanswered && !w.nested.Load() {
+		refused := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
+		switch {
+		case refused && w.resent:
+			w.cancel(errRefused)
+		case !refused && (w.resent || !w.repeatable):
 			w.cancel(errResend)
+			if conn, ok := info.Conn.(*tls.Conn); ok && conn.ConnectionState().NegotiatedProtocol != "h2" {
+				_ = conn.NetConn().Close() // HTTP/1 writes before it looks at the context
+			}
 		}
 		w.resent = true
 	}
 	w.conn, w.connected, w.unanswered = info.Conn, true, false
 }
 
-// Unsent reports whether err, from Send, proves that the server did not process
+// Unsent reports whether the attempt's error proves that the server did not process
 // the request.
 func (a *Attempt) Unsent(err error) bool {
-	if refusedByHTTP2(err) {
+	if a.body.source != nil { // there was a response
+		return false
+	}
+	if cause := rootOf(err); errors.Is(cause, errRefused) || unprocessedText().MatchString(cause.Error()) {
 		return true
 	}
 	w := a.watch
@@ -124,14 +176,31 @@ func (a *Attempt) Unsent(err error) bool {
 	return !w.connected && (w.dialing || errors.As(err, &dns) || errors.As(err, &op) && (op.Op == "dial" || op.Op == "proxyconnect"))
 }
 
-// refusedByHTTP2 recognises REFUSED_STREAM and a stream beyond a GOAWAY. They have
-// no exported types. Anchoring the match keeps out text that a server chose.
-func refusedByHTTP2(err error) bool {
+// Dropped reports whether err is net/http's word for a lost stream or connection.
+func Dropped(err error) bool {
+	cause := rootOf(err)
+	return errors.Is(cause, errResend) || errors.Is(cause, errRefused) ||
+		droppedText().MatchString(cause.Error()) || unprocessedText().MatchString(cause.Error())
+}
+
+// These errors have no exported types. Anchoring keeps out text that a server chose.
+var (
+	unprocessedText = pattern(`^(http2: Transport: cannot retry err \[)?(` +
+		`stream error: stream ID \d+; REFUSED_STREAM|` +
+		`http2: Transport received (Server's graceful shutdown GOAWAY|GOAWAY from server)|` +
+		`http2: client conn (not usable|could not be established)|` +
+		`net/http: cannot rewind body after connection loss)`)
+	droppedText = pattern(`^(http2: Transport: cannot retry err \[)?(` +
+		`stream error: |http2: server sent GOAWAY|http2: client connection lost|http: server closed idle connection)`)
+)
+
+func pattern(expr string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expr) })
+}
+
+func rootOf(err error) error {
 	for errors.Unwrap(err) != nil {
 		err = errors.Unwrap(err)
 	}
-	text := strings.TrimPrefix(err.Error(), "http2: Transport: cannot retry err [")
-	return strings.HasPrefix(text, "stream error: ") && strings.Contains(text, "; REFUSED_STREAM") ||
-		strings.HasPrefix(text, "http2: Transport received Server's graceful shutdown GOAWAY") ||
-		strings.HasPrefix(text, "http2: Transport received GOAWAY from server")
+	return err
 }

@@ -3,6 +3,7 @@ package wire
 import (
 	"context"
 	"io"
+	"math"
 	"sync"
 	"time"
 )
@@ -34,6 +35,13 @@ func (w *watchdog) feed() {
 	if w.timer.Stop() {
 		w.timer.Reset(w.limit)
 	}
+}
+
+func (w *watchdog) disarm() {
+	w.mu.Lock()
+	w.limit = math.MaxInt64
+	w.mu.Unlock()
+	w.feed()
 }
 
 // stop reports whether it came too late.
