@@ -34,7 +34,7 @@ func Transient(_ *http.Request, resp *http.Response, err error) bool {
 func IsTransient(err error) bool {
 	f := inspect(err)
 	switch {
-	case f.final:
+	case err == nil, f.final:
 		return false
 	case f.status != nil:
 		return transientResponse(f.status.StatusCode, f.status.Header)
@@ -45,9 +45,15 @@ func IsTransient(err error) bool {
 		return slices.Contains([]string{"dial", "read", "write"}, op.Op) && !errors.Is(err, net.ErrClosed) &&
 			!errors.Is(err, context.Canceled) && !permanent(err)
 	}
-	_, fromHTTP := as[*url.Error](err)
-	return fromHTTP && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF))
+	return wire.Dropped(err) || isEOF(err) && (has[*url.Error](err) || has[hangUp](err))
 }
+
+// A hangUp is an EOF from a connection. Any other EOF is not transient.
+type hangUp struct{ error }
+
+func (h hangUp) Unwrap() error { return h.error }
+
+func isEOF(err error) bool { return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) }
 
 func transientResponse(status int, h http.Header) bool {
 	if status < http.StatusBadRequest {
@@ -101,6 +107,7 @@ var permanentTexts = []string{
 	"http: invalid Host header",
 	"http2: invalid ",
 	"request body larger than specified content length",
+	"net/http: request canceled", // by Request.Cancel
 	"net/http: can't write control character",
 	"net/http: server response headers exceeded",
 	"list larger than", // HTTP/2 headers, in either direction

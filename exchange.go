@@ -103,7 +103,9 @@ func (x *exchange) try(ctx context.Context, startBy time.Duration) error {
 		return err
 	}
 	x.attempt, x.resp, x.status = attempt, nil, nil
-	x.resp, err = x.send()
+	if x.resp, err = x.send(); isEOF(err) {
+		err = hangUp{err}
+	}
 	return x.judge(ctx, err)
 }
 
