@@ -27,6 +27,8 @@ type exchange struct {
 	call       pace.Call
 	outer      *wire.Attempt // of a Transport above this one
 
+	freeSlot func() // set while the next attempt has a slot but has not been sent
+
 	// Of the latest attempt:
 	attempt *wire.Attempt
 	charges []*charge
@@ -78,6 +80,7 @@ func (x *exchange) configure() {
 // close releases all that is not handed to the caller, even after a panic.
 func (x *exchange) close() {
 	x.body.Close()
+	x.dropSlot()
 	if x.resp != nil {
 		_ = x.attempt.Body().Close()
 	} else if x.attempt != nil {
@@ -96,11 +99,15 @@ func (x *exchange) try(ctx context.Context, startBy time.Duration) error {
 	if attempt.Request.Body, attempt.Request.GetBody, err = x.body.Open(); err != nil {
 		return refusal{error: err}
 	}
-	if err := x.admit(ctx, attempt, startBy); err != nil {
+	if err := x.admit(ctx, startBy); err != nil {
 		if body := attempt.Request.Body; body != nil {
 			_ = body.Close()
 		}
 		return err
+	}
+	if free := x.freeSlot; free != nil {
+		stop := context.AfterFunc(ctx, free) // a cancelled caller may never close the body
+		attempt.OnEnd, x.freeSlot = func() { stop(); free() }, nil
 	}
 	x.attempt, x.resp, x.status = attempt, nil, nil
 	if x.resp, err = x.send(); isEOF(err) {
@@ -110,7 +117,7 @@ func (x *exchange) try(ctx context.Context, startBy time.Duration) error {
 }
 
 // admit waits for the learned pace, then for a slot and the user's limiters.
-func (x *exchange) admit(ctx context.Context, attempt *wire.Attempt, startBy time.Duration) error {
+func (x *exchange) admit(ctx context.Context, startBy time.Duration) error {
 	if x.OnWait != nil {
 		defer x.reportWait(ctx, clock.Now())
 	}
@@ -127,25 +134,26 @@ func (x *exchange) admit(ctx context.Context, attempt *wire.Attempt, startBy tim
 		if err := x.awaitPace(ctx, startBy); err != nil {
 			return err
 		}
-		freeSlot, err := x.awaitLimiters(ctx, limiters, startBy)
-		if err != nil {
+		if err := x.awaitLimiters(ctx, limiters, startBy); err != nil {
 			return err
 		}
-		if x.pace != nil && !x.pace.Leave(ctx, &x.call, startBy) { // a hold began meanwhile
-			freeSlot()
-			limiters.refundTokens()
-			continue
+		if x.pace == nil || x.pace.Leave(ctx, &x.call, startBy) {
+			break
 		}
-		if err := limiters.charge(ctx); err != nil {
-			freeSlot()
-			return refusal{error: err}
-		}
-		x.charges = limiters.charges()
-		if x.MaxInFlight > 0 { // a cancelled caller may never close the body
-			stop := context.AfterFunc(ctx, freeSlot)
-			attempt.OnEnd = func() { stop(); freeSlot() }
-		}
-		return nil
+		x.dropSlot() // a hold began meanwhile
+		limiters.refundTokens()
+	}
+	if err := limiters.charge(ctx); err != nil {
+		return refusal{error: err}
+	}
+	x.charges = limiters.charges()
+	return nil
+}
+
+func (x *exchange) dropSlot() {
+	if x.freeSlot != nil {
+		x.freeSlot()
+		x.freeSlot = nil
 	}
 }
 
@@ -168,27 +176,26 @@ func (x *exchange) awaitPace(ctx context.Context, startBy time.Duration) error {
 
 // awaitLimiters takes the slot first: tokens earned while waiting for one would
 // leave in a burst.
-func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy time.Duration) (freeSlot func(), err error) {
+func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy time.Duration) (err error) {
 	waitCtx, late := ctx, startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
 	if late {
 		var cancel context.CancelFunc
 		waitCtx, cancel = context.WithTimeout(ctx, startBy-clock.Now())
 		defer cancel()
 	}
-	freeSlot = func() {}
 	if x.MaxInFlight > 0 {
-		freeSlot, err = x.inFlight.acquire(waitCtx, x.key(), x.MaxInFlight)
+		x.freeSlot, err = x.inFlight.acquire(waitCtx, x.key(), x.MaxInFlight)
 	}
 	if err == nil {
-		if err = limiters.wait(waitCtx, &x.settings, x.key(), x.policy.MaxRetryAfter); err == nil {
-			return freeSlot, nil
-		}
-		freeSlot()
+		err = limiters.wait(waitCtx, &x.settings, x.key(), x.policy.MaxRetryAfter)
 	}
-	if late && errors.Is(err, context.DeadlineExceeded) {
-		return nil, refusal{ErrExhausted, pastMaxElapsed}
+	switch {
+	case err == nil:
+		return nil
+	case late && errors.Is(err, context.DeadlineExceeded):
+		return refusal{ErrExhausted, pastMaxElapsed}
 	}
-	return nil, refusal{error: err}
+	return refusal{error: err}
 }
 
 // send makes the attempt, and under a Client reads its body too.
