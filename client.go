@@ -18,7 +18,7 @@ import (
 
 // A Client fetches whole response bodies. It retries as a [Transport] does, and
 // also when a body breaks midway. Its errors hold no URL; a status of 300 or more
-// is a [*StatusError].
+// is a [*StatusError], wrapped with the reason if the Client gave up retrying it.
 //
 // The zero value is ready, and safe for concurrent use. Do not change or copy it
 // after first use.
@@ -53,6 +53,9 @@ func NewClient(rps float64, burst int) *Client {
 
 // Do sends req under ctx and returns the response's body.
 func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
+	if req == nil {
+		return nil, errors.New("retry: nil Request")
+	}
 	s := settingsOf(ctx)
 	policy := c.Policy
 	if s.policy != nil {
@@ -70,15 +73,34 @@ func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 		wrapped.Transport = &Transport{Transport: client.Transport, Policy: Policy{Pacer: &c.pacer}, implicit: true}
 		client = &wrapped
 	}
-	resp, err := client.Do(req.WithContext(s.attach(ctx)))
+	var gaveUp atomic.Pointer[error]
+	resp, err := client.Do(req.WithContext(context.WithValue(s.attach(ctx), gaveUpKey{}, &gaveUp)))
 	if err != nil {
 		return nil, withoutURL(err)
 	}
 	defer resp.Body.Close()
+	if resp.StatusCode < http.StatusOK { // an upgraded connection has no end to read to
+		return nil, &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
+	}
+	if why := gaveUp.Load(); why != nil {
+		if last, ok := as[*StatusError](*why); ok && last.StatusCode == resp.StatusCode {
+			return nil, *why
+		}
+	}
 	if err := CheckResponse(resp); err != nil {
 		return nil, err
 	}
 	return wire.ReadAll(resp.Body)
+}
+
+type gaveUpKey struct{}
+
+// noteGivingUp tells a Client why a failed response is the last, which RoundTrip
+// cannot say in its results.
+func noteGivingUp(ctx context.Context, why error) {
+	if note, ok := ctx.Value(gaveUpKey{}).(*atomic.Pointer[error]); ok && why != nil {
+		note.Store(&why)
+	}
 }
 
 // load reads a response's body as part of its attempt.

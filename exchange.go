@@ -55,6 +55,10 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	resp := x.resp
+	if x.settings.client != nil && resp.StatusCode >= http.StatusMultipleChoices {
+		x.keep(wire.MaxStall) // http.Client would wait without end for a redirect's body
+		noteGivingUp(ctx, err)
+	}
 	x.resp, x.attempt = nil, nil // they are the caller's now
 	return resp, nil
 }
@@ -212,10 +216,12 @@ func (x *exchange) send() (*http.Response, error) {
 	if err != nil {
 		return nil, withoutURL(err)
 	}
-	if resp.Request == nil || resp.Request == &x.attempt.Request {
+	if resp.Request == nil || resp.Request.URL == x.req.URL {
 		resp.Request = x.req
+	} else { // the inner transport's own, but not with a context that ends with the body
+		resp.Request = resp.Request.WithContext(x.req.Context())
 	}
-	if client != nil && resp.StatusCode < http.StatusMultipleChoices {
+	if client != nil && resp.StatusCode/100 == 2 {
 		if err := client.load(x.attempt.Body(), resp.ContentLength); err != nil {
 			return nil, err
 		}
@@ -302,7 +308,14 @@ func (x *exchange) park(delay time.Duration) {
 		return
 	}
 	const minStall = wire.MaxStall / 4 // a body can trail its headers by a round trip
+	x.keep(min(max(delay, minStall), wire.MaxStall, max(delay, clock.Left(x.req.Context())/2)))
+}
+
+// keep moves the response's body into memory, waiting no longer than stall.
+func (x *exchange) keep(stall time.Duration) {
 	body := x.attempt.Body()
-	body.Park(min(max(delay, minStall), wire.MaxStall, max(delay, clock.Left(x.req.Context())/2)))
-	x.status.Body = body.Start(statusBodyBytes, 0)
+	body.Park(stall)
+	if x.status != nil && x.status.Body == nil {
+		x.status.Body = body.Start(statusBodyBytes, 0)
+	}
 }

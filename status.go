@@ -1,6 +1,7 @@
 package retry
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -31,6 +32,9 @@ func (e *StatusError) signal() header.Signal {
 // CheckResponse returns nil for a status below 300. Otherwise it closes the body,
 // having waited up to a second for its start, and returns a [*StatusError].
 func CheckResponse(resp *http.Response) error {
+	if resp == nil {
+		return errors.New("retry: nil Response")
+	}
 	if resp.StatusCode < http.StatusMultipleChoices {
 		return nil
 	}
