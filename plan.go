@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"strings"
 	"time"
 
@@ -60,11 +61,8 @@ func (p plan) add(l RateLimiter, key string) plan {
 
 // isNil also knows a nil pointer in an interface, as an optional limiter often is.
 func isNil(l RateLimiter) bool {
-	switch l {
-	case nil, (*rate.Limiter)(nil), (*MultiLimiter)(nil), (*Quota)(nil), (*Weighted)(nil):
-		return true
-	}
-	return false
+	v := reflect.ValueOf(l)
+	return l == nil || v.Kind() == reflect.Pointer && v.IsNil()
 }
 
 // check refuses what is bound to be refused, before anything waits.
@@ -161,7 +159,7 @@ func (p plan) hold(ctx context.Context, d time.Duration) {
 func (p plan) release() {
 	for i := range p {
 		if entry := p[i].pinned; entry != nil {
-			entry.pins.Add(-1)
+			entry.unpin()
 		}
 	}
 }

@@ -3,6 +3,7 @@ package retry
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -27,8 +28,10 @@ type Weighted struct {
 	waiters   queue.Queue
 	owed      float64 // how far the bucket is from full
 	updated   time.Duration
-	queued    float64 // what the waiters want
-	unsettled float64 // estimates that may yet be refunded
+	taken     time.Duration // the instant of the latest admission
+	queued    int           // waiters with no estimate, each sure to cost 1
+	open      int           // estimates that are not yet settled
+	unsettled float64       // their sum
 	charges   uint64
 	lows      []low
 }
@@ -44,14 +47,15 @@ type low struct {
 const maxLows = 64
 
 // NewWeighted returns a full bucket of burst tokens that refills at r a second.
-// Unless r and burst are both positive it refuses everything. [rate.Inf] admits
-// everything.
+// At [rate.Inf] it admits everything. Otherwise it refuses everything unless r and
+// burst are both positive, which NaN is not.
 func NewWeighted(r rate.Limit, burst int) *Weighted {
 	return &Weighted{rate: float64(r), burst: burst}
 }
 
-// Wait blocks until the bucket can pay ctx's cost. It fails at once if that is more
-// than the burst, or could not be paid before the deadline.
+// Wait blocks until the bucket can pay ctx's cost. A cost above the burst fails at
+// once, with an error that matches [ErrUnretryable]. So does a wait that no refund
+// could end before the deadline, with one that matches [context.DeadlineExceeded].
 func (w *Weighted) Wait(ctx context.Context) error { return waitAll(ctx, w) }
 
 func (w *Weighted) unlimited() bool { return w.rate >= float64(rate.Inf) }
@@ -61,17 +65,19 @@ func (w *Weighted) check(tokens int) error {
 		return nil
 	}
 	if err := limit.ValidateBucket(w.rate, w.burst); err != nil {
-		return err
+		return Unretryable(err)
 	}
 	if tokens > w.burst {
-		return fmt.Errorf("retry: a cost of %d exceeds the burst of %d, and can never be paid", tokens, w.burst)
+		return Unretryable(fmt.Errorf("retry: a cost of %d exceeds the burst of %d, and can never be paid", tokens, w.burst))
 	}
 	return nil
 }
 
 // refill pays off what time has earned, and returns when tokens more could be paid.
 func (w *Weighted) refill(now time.Duration, tokens float64) time.Duration {
-	w.owed = max(0, w.owed-(now-w.updated).Seconds()*w.rate)
+	if now > w.updated { // each synctest bubble sets the clock back
+		w.owed = max(0, w.owed-(now-w.updated).Seconds()*w.rate)
+	}
 	w.updated = now
 	return clock.Add(now, clock.Seconds(max(0, w.owed+tokens-float64(w.burst))/w.rate))
 }
@@ -92,19 +98,25 @@ func (w *Weighted) await(ctx context.Context, c *charge) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	now := clock.Now()
-	if soonest := w.refill(now, w.queued+c.tokens-w.unsettled) - now; soonest > 0 && soonest >= clock.Left(ctx) {
-		return limit.ErrDeadline
+	if left := clock.Left(ctx); left != clock.Never {
+		soonest := w.refill(now, float64(w.queued)+c.tokens-min(w.unsettled, w.owed)) - now
+		if soonest > 0 && soonest >= left {
+			return limit.ErrDeadline
+		}
 	}
-	w.queued += c.tokens
-	_, ok := w.waiters.Wait(ctx, &w.mu, now, clock.Never, func(now time.Duration) time.Duration {
+	if !c.estimated {
+		w.queued++
+		defer func() { w.queued-- }()
+	}
+	now, ok := w.waiters.Wait(ctx, &w.mu, now, clock.Never, func(now time.Duration) time.Duration {
 		return w.refill(now, c.tokens)
 	})
-	w.queued -= c.tokens
 	if !ok {
 		return contextError(ctx)
 	}
-	c.number = w.debit(c.tokens)
+	c.number, w.taken = w.debit(c.tokens), now
 	if c.estimated {
+		w.open++
 		w.unsettled += c.tokens
 	}
 	return nil
@@ -115,14 +127,26 @@ func (w *Weighted) debit(tokens float64) uint64 {
 	for len(w.lows) > 0 && w.lows[len(w.lows)-1].owed >= w.owed {
 		w.lows = w.lows[:len(w.lows)-1]
 	}
-	if len(w.lows) == maxLows { // merging two errs towards refunding less
-		w.lows[1].owed = min(w.lows[0].owed, w.lows[1].owed)
-		w.lows = slices.Delete(w.lows, 0, 1)
+	if len(w.lows) == maxLows {
+		w.mergeLows()
 	}
 	w.charges++
 	w.lows = append(w.lows, low{w.charges, w.owed})
 	w.owed += tokens
 	return w.charges
+}
+
+// mergeLows makes room by joining two lows, which errs towards refunding less. It
+// picks the two that differ least in proportion, because only small lows cut refunds.
+func (w *Weighted) mergeLows() {
+	at, least := 0, math.Inf(1)
+	for i := range len(w.lows) - 1 {
+		if ratio := w.lows[i+1].owed / (w.lows[i].owed + 1); ratio < least {
+			at, least = i, ratio
+		}
+	}
+	w.lows[at+1].owed = min(w.lows[at].owed, w.lows[at+1].owed)
+	w.lows = slices.Delete(w.lows, at, at+1)
 }
 
 // credit gives back what it can of tokens that the numbered charge took.
@@ -139,16 +163,18 @@ func (w *Weighted) credit(number uint64, tokens float64) {
 	w.waiters.Wake()
 }
 
-func (w *Weighted) keepFor() time.Duration {
+func (w *Weighted) keepFor(used time.Duration) time.Duration {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.owed > 0 {
 		w.refill(clock.Now(), 0)
 	}
 	switch {
-	case w.owed > 0 || w.waiters.Len() > 0:
+	case w.taken > used: // another key shares it
+		return keepIdle
+	case w.owed > 0:
 		return clock.Never
-	case w.unsettled > 0: // it may yet be charged more, or never be settled
+	case w.open > 0: // it may yet be charged more, or never be settled
 		return keepOpaque
 	}
 	return keepIdle
@@ -173,6 +199,7 @@ func (c *charge) settle(actual float64) {
 	}
 	c.settled = true
 	if c.estimated {
+		w.open--
 		w.unsettled -= c.tokens
 	}
 	w.refill(clock.Now(), 0)

@@ -32,6 +32,7 @@ type Value interface {
 // A Table is guarded by its owner's mutex. The zero value is empty.
 type Table[K comparable, V Value] struct {
 	values    map[K]V
+	peak      int // the most values that the map has held
 	sweepSize int
 	sweepAt   time.Duration
 }
@@ -57,22 +58,26 @@ func (t *Table[K, V]) sweep(now time.Duration) {
 		until time.Duration
 	}
 	var spare []candidate
-	kept := map[K]V{} // a new map, because a Go map never gives memory back
+	t.peak = max(t.peak, len(t.values))
 	for key, v := range t.values {
-		if until := v.KeepUntil(); until == clock.Never {
-			kept[key] = v
-		} else if until > now {
+		if until := v.KeepUntil(); until <= now {
+			delete(t.values, key)
+		} else if until != clock.Never {
 			spare = append(spare, candidate{key, until})
 		}
 	}
-	if len(spare) > MaxSpare {
-		slices.SortFunc(spare, func(a, b candidate) int { return cmp.Compare(b.until, a.until) })
-		spare = spare[:MaxSpare]
+	if excess := len(spare) - MaxSpare; excess > 0 {
+		slices.SortFunc(spare, func(a, b candidate) int { return cmp.Compare(a.until, b.until) })
+		for _, c := range spare[:excess] {
+			delete(t.values, c.key)
+		}
 	}
-	for _, c := range spare {
-		kept[c.key] = t.values[c.key]
+	size := len(t.values)
+	if t.values == nil || size < t.peak/4 { // a Go map never gives memory back
+		smaller := make(map[K]V, size)
+		maps.Copy(smaller, t.values)
+		t.values, t.peak = smaller, size
 	}
-	t.values = kept
-	t.sweepSize = max(minSweepSize, 2*len(kept))
-	t.sweepAt = now + max(minSweepPeriod, time.Duration(len(kept))*periodPerValue)
+	t.sweepSize = max(minSweepSize, 2*size)
+	t.sweepAt = now + max(minSweepPeriod, time.Duration(size)*periodPerValue)
 }
