@@ -1,3 +1,16 @@
 // Package bench measures retry beside its peers, and tries it with real software.
 // It holds only tests, in a module of its own so that no user depends on them.
+//
+// From this directory:
+//
+//	go test -v -run 'Nginx|GitHub'                        # real software, with figures
+//	go test -report -run ReportOverhead -benchtime 200ms  # cost of a call, beside the peers
+//	go test -report -run ReportLoopback                   # throughput beside a bare client
+//	go test -run '^$' -bench 'Get|Post|FetchAll'          # other calls, serial and parallel
+//	go test -report -run ReportScenarios -timeout 0       # simulated APIs, beside the peers; takes -only
+//	go test -report -run ReportDraws -timeout 0           # the same at random; takes -only, -seed and -draws
+//	go test -report -run ReportPlot                       # writes docs/pacing.svg
+//
+// A test that needs a server skips if it is not installed, or fails if
+// RETRY_REQUIRE_SERVERS is 1.
 package bench

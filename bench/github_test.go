@@ -68,7 +68,7 @@ func TestGitHub(t *testing.T) {
 	client, err := github.NewClient(
 		github.WithTransport(&retry.Transport{}),
 		github.WithDisableRateLimitCheck(),
-		github.WithURLs(&baseURL, nil),
+		github.WithURLs(&baseURL, nil), // leave out for github.com
 	)
 	if err != nil {
 		t.Fatal(err)
@@ -97,18 +97,27 @@ func TestGitHub(t *testing.T) {
 	t.Logf("%d pages in %.1f s, %d requests refused", pages, time.Since(start).Seconds(), refused())
 }
 
-// This is why the manual asks for WithDisableRateLimitCheck.
-func TestGitHubRefusesLocallyByDefault(t *testing.T) {
-	baseURL, refused := startGitHub(t, 1, 1, time.Hour)
-	client, err := github.NewClient(github.WithTransport(&retry.Transport{}), github.WithURLs(&baseURL, nil))
-	if err != nil {
-		t.Fatal(err)
-	}
-	if _, _, err := client.Issues.ListByRepo(t.Context(), "owner", "repo", nil); err != nil {
-		t.Fatal(err)
-	}
-	_, _, err = client.Issues.ListByRepo(t.Context(), "owner", "repo", nil)
-	if _, limited := errors.AsType[*github.RateLimitError](err); !limited || refused() != 0 {
-		t.Errorf("got %v after %d refusals by the server, want a RateLimitError after none", err, refused())
+// TestGitHubWithADistantReset pins two notes in docs/sdk.md: go-github's own check keeps
+// a request from the Transport, and the Transport does not wait past MaxRetryAfter.
+func TestGitHubWithADistantReset(t *testing.T) {
+	for _, c := range []struct {
+		options []github.ClientOptionsFunc
+		refused int64 // by the server
+	}{
+		{nil, 0},
+		{[]github.ClientOptionsFunc{github.WithDisableRateLimitCheck()}, 1},
+	} {
+		baseURL, refused := startGitHub(t, 1, 1, time.Hour)
+		client, err := github.NewClient(append(c.options, github.WithTransport(&retry.Transport{}), github.WithURLs(&baseURL, nil))...)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if _, _, err := client.Issues.ListByRepo(t.Context(), "owner", "repo", nil); err != nil {
+			t.Fatal(err)
+		}
+		_, _, err = client.Issues.ListByRepo(t.Context(), "owner", "repo", nil)
+		if _, limited := errors.AsType[*github.RateLimitError](err); !limited || refused() != c.refused {
+			t.Errorf("got %v after %d refusals by the server, want a RateLimitError after %d", err, refused(), c.refused)
+		}
 	}
 }

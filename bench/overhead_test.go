@@ -79,7 +79,7 @@ func loopContest(name string, op func(failure error) error) contest {
 	marked := func() error { return op(ourFailure) }
 	withContext := func(context.Context) error { return op(failure) }
 	sethvargoOp := func(context.Context) error { return op(sethvargoFailure) }
-	cenkaltiOp := func() (struct{}, error) { return struct{}{}, op(failure) }
+	cenkaltiOp := cenkalti.Operation[struct{}](func() (struct{}, error) { return struct{}{}, op(failure) })
 
 	policy := retry.Policy{Base: 1, Max: 1, Jitter: retry.NoJitter} // jitter would round the delay to zero
 	retrier := avast.New(avast.Attempts(peerAttempts), avast.Delay(1), avast.DelayType(avast.FixedDelay), avast.LastErrorOnly(true))

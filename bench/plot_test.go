@@ -31,7 +31,7 @@ func TestReportPlot(t *testing.T) {
 	svg := vgsvg.New(8*vg.Inch, 5*vg.Inch)
 	canvas := draw.New(svg)
 	canvas.SetColor(color.White) // or a dark page shows through
-	canvas.Fill(canvas.Rectangle.Path())
+	canvas.Fill(canvas.Path())
 	for _, row := range panels {
 		row[0].X.Max, row[0].Y.Max = right, top
 	}
