@@ -92,14 +92,14 @@ func ShouldRetry(h http.Header) (retry, stated bool) {
 	return retry, stated
 }
 
-// tighter returns the quota with least remaining. Between equals it prefers a
-// reset that needs no clock, and then the later one.
+// tighter returns the quota with least remaining. Between equals it prefers the
+// later reset, or the one that needs no clock if they may be one quota stated twice.
 func tighter(a, b Quota) Quota {
 	keepA := a.Reset >= b.Reset
 	switch {
 	case a.Remaining != b.Remaining:
 		keepA = b.Remaining == Absent || a.Remaining != Absent && a.Remaining < b.Remaining
-	case a.absolute != b.absolute && min(a.Reset, b.Reset) != Absent:
+	case a.absolute != b.absolute && min(a.Reset, b.Reset) != Absent && (a.Limit == b.Limit || min(a.Limit, b.Limit) == Absent):
 		keepA = b.absolute
 	}
 	if keepA {
