@@ -6,14 +6,17 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 )
 
 const workerEnv = "RETRY_TEST_WORKER"
 
-// Worker reports whether this process was started by Fleet. If so it has done its
-// job with work, and the test must return.
+// IsWorker reports whether this process was started by Fleet.
+func IsWorker() bool { return os.Getenv(workerEnv) != "" }
+
+// Worker is IsWorker, but first does a worker's job with work. The test must then return.
 func Worker[Job, Result any](t *testing.T, work func(Job) Result) bool {
-	if os.Getenv(workerEnv) == "" {
+	if !IsWorker() {
 		return false
 	}
 	out := json.NewEncoder(os.Stdout)
@@ -24,10 +27,15 @@ func Worker[Job, Result any](t *testing.T, work func(Job) Result) bool {
 	return true
 }
 
+// A Run is a fleet at work.
+type Run[Result any] struct {
+	Began   time.Time       // just before the first process was given the job
+	Results func() []Result // waits for them all
+}
+
 // Fleet runs t's top-level test, which must begin by calling Worker, in n more
-// processes. Once all are ready it gives each the job. It returns a function that
-// waits for their results.
-func Fleet[Result any](t *testing.T, n int, job any) (wait func() []Result) {
+// processes. Once all are ready it gives each the job.
+func Fleet[Result any](t *testing.T, n int, job any) (run Run[Result]) {
 	t.Helper()
 	self, err := os.Executable()
 	must(t, err)
@@ -48,10 +56,11 @@ func Fleet[Result any](t *testing.T, n int, job any) (wait func() []Result) {
 	for _, output := range outputs {
 		must(t, output.Decode(new(string)))
 	}
+	run.Began = time.Now()
 	for _, input := range jobs {
 		must(t, input.Encode(job))
 	}
-	return func() []Result {
+	run.Results = func() []Result {
 		t.Helper()
 		results := make([]Result, n)
 		for i, output := range outputs {
@@ -62,4 +71,5 @@ func Fleet[Result any](t *testing.T, n int, job any) (wait func() []Result) {
 		}
 		return results
 	}
+	return run
 }

@@ -1,0 +1,141 @@
+package redislimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/retry/retry"
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/limit"
+)
+
+// ErrUnavailable is matched by every error that comes from Redis failing or not
+// answering in time.
+var ErrUnavailable = errors.New("redislimit: Redis is unavailable")
+
+var errUnmade = errors.New("redislimit: a Limiter or Quota must come from its constructor")
+
+const (
+	defaultTimeout = 500 * time.Millisecond
+	maxKeyBytes    = 64 << 10
+	// maxCalls bounds a link's calls in flight. The rest queue here, before their
+	// timeout starts, so that a crowd of callers is not taken for a slow Redis.
+	maxCalls = 64
+	// longest bounds durations, so that instants in microseconds stay exact in Lua.
+	longest = 100 * 365 * 24 * time.Hour
+)
+
+// handle keeps the field that embeds it unexported.
+type handle = limit.Handle
+
+// options are the fields that users set on a Limiter or a Quota.
+type options struct {
+	fallback retry.RateLimiter
+	timeout  time.Duration
+	onError  func(error)
+}
+
+func newOptions(fallback retry.RateLimiter, timeout time.Duration, onError func(error)) options {
+	if limit.IsNil(fallback) { // a nil pointer would admit everything
+		fallback = nil
+	}
+	if timeout <= 0 {
+		timeout = defaultTimeout
+	}
+	return options{fallback, min(timeout, longest), onError}
+}
+
+// A link runs one script on one limit's keys.
+type link struct {
+	client  redis.UniversalClient
+	script  *redis.Script
+	keys    []string
+	invalid error // if set, the answer to every call
+
+	calls   chan struct{}
+	failure atomic.Pointer[failure] // the latest, until a probe succeeds
+	probing atomic.Bool
+}
+
+// newLink names the limit's key. The braces make a cluster put any further key that
+// starts with this one in the same slot; kind keeps the text that is hashed from
+// being empty, whatever braces the caller's key has.
+func newLink(c redis.UniversalClient, script *redis.Script, kind, key string, invalid error) *link {
+	if limit.IsNil(c) {
+		invalid = errors.New("redislimit: the Redis client is nil")
+	} else if len(key) > maxKeyBytes {
+		invalid = fmt.Errorf("redislimit: the key has %d bytes, more than %d", len(key), maxKeyBytes)
+	}
+	return &link{
+		client: c, script: script, keys: []string{"retry:v1:{" + kind + ":" + key + "}"},
+		invalid: invalid, calls: make(chan struct{}, maxCalls),
+	}
+}
+
+// run returns the script's reply, or an error within the timeout. It calls args just
+// before sending, and not at all if nothing is sent.
+func (k *link) run(ctx context.Context, o options, args func() []any) ([]int64, error) {
+	if ctx.Err() != nil {
+		return nil, limit.ContextError(ctx)
+	}
+	if k.invalid != nil {
+		return nil, k.invalid
+	}
+	arrived := clock.Now()
+	select {
+	case k.calls <- struct{}{}:
+	case <-ctx.Done():
+		return nil, limit.ContextError(ctx)
+	}
+	if f := k.failure.Load(); f != nil && f.at > arrived { // a call ahead has paid the timeout
+		<-k.calls
+		return nil, f.err
+	}
+	select {
+	case r := <-k.send(ctx, o, args()):
+		return r.reply, r.err
+	case <-ctx.Done():
+		return nil, limit.ContextError(ctx)
+	}
+}
+
+type result struct {
+	reply []int64
+	err   error
+}
+
+// send uses a goroutine because go-redis does not interrupt a read when its context
+// ends. The call outlives ctx, so that an outage is noticed even if every caller's
+// deadline is shorter than the timeout.
+func (k *link) send(ctx context.Context, o options, args []any) <-chan result {
+	done := make(chan result, 1)
+	finish := func(reply []int64, err error) {
+		if err != nil {
+			err = k.fail(o, err)
+		}
+		<-k.calls
+		done <- result{reply, err}
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), o.timeout)
+	inTime := context.AfterFunc(ctx, func() { finish(nil, fmt.Errorf("no answer in %v", o.timeout)) })
+	go func() {
+		reply, err := k.script.Run(ctx, k.client, k.keys, args...).Int64Slice()
+		if clock.Left(ctx) <= 0 {
+			<-ctx.Done() // err may be the context's, which would pass for the caller's own
+		} else if inTime() {
+			finish(reply, err)
+		}
+		cancel()
+	}()
+	return done
+}
+
+// micros rounds d up to the scripts' unit.
+func micros(d time.Duration) int64 { return (min(d, longest) + time.Microsecond - 1).Microseconds() }
+
+func duration(micros int64) time.Duration { return time.Duration(micros) * time.Microsecond }

@@ -1,0 +1,83 @@
+package redislimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/retry/retry"
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/limit"
+)
+
+const (
+	// probePause separates a failure from the next probe.
+	probePause = 250 * time.Millisecond
+	// stale is how long a failure is believed. Only calls start probes, so without
+	// it the first call after a quiet spell would miss a Redis that is long since back.
+	stale = 10 * time.Second
+)
+
+type failure struct {
+	at  time.Duration
+	err error
+}
+
+// fail records and reports a failed call, and returns its error for the caller.
+func (k *link) fail(o options, cause error) error {
+	err := fmt.Errorf("%w: %w", ErrUnavailable, cause)
+	k.failure.Store(&failure{clock.Now(), err})
+	if o.onError != nil {
+		o.onError(err)
+	}
+	return err
+}
+
+// fallback returns the local limiter, or nil, and whether it stands in for Redis now.
+// While it does, Redis is probed in the background, where no caller waits for it.
+func (k *link) fallback(o options) (_ limit.Limiter, inUse bool) {
+	f := k.failure.Load()
+	if o.fallback == nil || f == nil {
+		return o.fallback, false
+	}
+	age := clock.Now() - f.at
+	if age > stale+o.timeout {
+		return o.fallback, false
+	}
+	if age > probePause && k.probing.CompareAndSwap(false, true) {
+		go func() {
+			defer k.probing.Store(false)
+			if _, err := k.run(context.Background(), o, checkArgs); err == nil {
+				k.failure.CompareAndSwap(f, nil)
+			}
+		}()
+	}
+	return o.fallback, true
+}
+
+// checkArgs make either script spend nothing.
+func checkArgs() []any { return []any{"check"} }
+
+// errFallBack tells the caller of ask to use the fallback.
+var errFallBack = errors.New("redislimit: falling back")
+
+// ask is run, unless the fallback should answer instead.
+func (k *link) ask(ctx context.Context, o options, args func() []any) ([]int64, error) {
+	if _, inUse := k.fallback(o); inUse {
+		return nil, errFallBack
+	}
+	reply, err := k.run(ctx, o, args)
+	if o.fallback != nil && errors.Is(err, ErrUnavailable) {
+		return nil, errFallBack
+	}
+	return reply, err
+}
+
+// orFallback waits for the fallback if err, from ask, says to.
+func (o options) orFallback(ctx context.Context, err error) error {
+	if errors.Is(err, errFallBack) {
+		return retry.MultiLimiters(o.fallback).Wait(ctx) // which gives x/time's errors a type
+	}
+	return err
+}
