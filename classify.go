@@ -34,7 +34,7 @@ func Transient(_ *http.Request, resp *http.Response, err error) bool {
 func IsTransient(err error) bool {
 	f := inspect(err)
 	switch {
-	case err == nil, f.final:
+	case f.final:
 		return false
 	case f.status != nil:
 		return transientResponse(f.status.StatusCode, f.status.Header)
@@ -45,7 +45,7 @@ func IsTransient(err error) bool {
 		return slices.Contains([]string{"dial", "read", "write"}, op.Op) && !errors.Is(err, net.ErrClosed) &&
 			!errors.Is(err, context.Canceled) && !permanent(err)
 	}
-	return wire.Dropped(err) || isEOF(err) && (has[*url.Error](err) || has[hangUp](err))
+	return slices.ContainsFunc(chain(err), wire.Dropped) || isEOF(err) && (has[*url.Error](err) || has[hangUp](err))
 }
 
 // A hangUp is an EOF from a connection. Any other EOF is not transient.
@@ -132,6 +132,21 @@ func permanent(err error) bool {
 func isTimeout(err error) bool {
 	netErr, ok := as[net.Error](err)
 	return ok && netErr.Timeout() || errors.Is(err, context.DeadlineExceeded)
+}
+
+// chain returns err and all that it wraps, outermost first.
+func chain(err error) []error {
+	switch e := err.(type) { //nolint:errorlint // this is the walk
+	case nil:
+		return nil
+	case interface{ Unwrap() []error }:
+		links := []error{err}
+		for _, inner := range e.Unwrap() {
+			links = append(links, chain(inner)...)
+		}
+		return links
+	}
+	return append([]error{err}, chain(errors.Unwrap(err))...)
 }
 
 func as[T error](err error) (target T, ok bool) {

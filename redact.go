@@ -5,25 +5,29 @@ import (
 	"strings"
 )
 
-// withoutURL removes the URL that net/http and net/url put in an error, since its
+// withoutURL removes the URLs that net/http and net/url put in an error, since a
 // user name, path or query can be a secret. The cause is kept.
 func withoutURL(err error) error {
-	urlErr, ok := as[*url.Error](err)
-	if !ok || urlErr.Err == nil {
+	if urlErr, ok := err.(*url.Error); ok && urlErr.Err != nil { //nolint:errorlint // those deeper are found below
+		switch text := urlErr.Err.Error(); {
+		case urlErr.Op == "parse": // its cause quotes the piece that it could not read
+			reason, _, _ := strings.Cut(text, `"`)
+			return redacted{text: "retry: invalid URL: " + strings.TrimSpace(reason)}
+		case strings.HasPrefix(text, "failed to parse Location header"):
+			return redacted{text: "retry: redirect to an invalid URL"}
+		}
+		return withoutURL(urlErr.Err)
+	}
+	if !has[*url.Error](err) {
 		return err
 	}
-	cause := withoutURL(urlErr.Err)
-	if urlErr.Op == "parse" {
-		// Such a cause quotes the piece of the URL that it could not read.
-		reason, _, _ := strings.Cut(cause.Error(), `"`)
-		cause = redacted{text: "retry: invalid URL: " + strings.TrimSpace(reason)}
-	} else if strings.HasPrefix(cause.Error(), "failed to parse Location header") {
-		cause = redacted{text: "retry: redirect to an invalid URL"}
+	text := err.Error()
+	for _, link := range chain(err) {
+		if urlErr, ok := link.(*url.Error); ok && urlErr.Err != nil { //nolint:errorlint // one link
+			text = strings.ReplaceAll(text, urlErr.Error(), withoutURL(urlErr).Error())
+		}
 	}
-	if err == error(urlErr) { //nolint:errorlint // asks whether anything wraps it
-		return cause
-	}
-	return redacted{strings.ReplaceAll(err.Error(), urlErr.Error(), cause.Error()), err}
+	return redacted{text, err}
 }
 
 type redacted struct {

@@ -10,7 +10,8 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"reflect"
-	"regexp"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 )
@@ -162,8 +163,10 @@ func (a *Attempt) Unsent(err error) bool {
 	if a.body.source != nil { // there was a response
 		return false
 	}
-	if cause := rootOf(err); errors.Is(cause, errRefused) || unprocessedText().MatchString(cause.Error()) {
-		return true
+	for link := err; link != nil; link = errors.Unwrap(link) {
+		if unprocessed(link) {
+			return true
+		}
 	}
 	w := a.watch
 	if w == nil {
@@ -176,31 +179,27 @@ func (a *Attempt) Unsent(err error) bool {
 	return !w.connected && (w.dialing || errors.As(err, &dns) || errors.As(err, &op) && (op.Op == "dial" || op.Op == "proxyconnect"))
 }
 
-// Dropped reports whether err is net/http's word for a lost stream or connection.
+// Dropped reports whether err, one link of a chain, tells of a lost stream or connection.
 func Dropped(err error) bool {
-	cause := rootOf(err)
-	return errors.Is(cause, errResend) || errors.Is(cause, errRefused) ||
-		droppedText().MatchString(cause.Error()) || unprocessedText().MatchString(cause.Error())
+	return errors.Is(err, errResend) || unprocessed(err) || begins(err,
+		"stream error: ", "http2: server sent GOAWAY", "http2: client connection lost", "http: server closed idle connection")
 }
 
-// These errors have no exported types. Anchoring keeps out text that a server chose.
-var (
-	unprocessedText = pattern(`^(http2: Transport: cannot retry err \[)?(` +
-		`stream error: stream ID \d+; REFUSED_STREAM|` +
-		`http2: Transport received (Server's graceful shutdown GOAWAY|GOAWAY from server)|` +
-		`http2: client conn (not usable|could not be established)|` +
-		`net/http: cannot rewind body after connection loss)`)
-	droppedText = pattern(`^(http2: Transport: cannot retry err \[)?(` +
-		`stream error: |http2: server sent GOAWAY|http2: client connection lost|http: server closed idle connection)`)
-)
-
-func pattern(expr string) func() *regexp.Regexp {
-	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expr) })
+// unprocessed recognises the errors of a request that net/http would itself resend
+// if it could rewind the body, less PROTOCOL_ERROR.
+func unprocessed(err error) bool {
+	_, code, _ := strings.Cut(err.Error(), "; ")
+	return errors.Is(err, errRefused) ||
+		begins(err, "stream error: ") && strings.HasPrefix(code, "REFUSED_STREAM") ||
+		begins(err,
+			"http2: Transport received Server's graceful shutdown GOAWAY", "http2: Transport received GOAWAY from server",
+			"http2: client conn not usable", "http2: client conn could not be established",
+			"net/http: cannot rewind body after connection loss")
 }
 
-func rootOf(err error) error {
-	for errors.Unwrap(err) != nil {
-		err = errors.Unwrap(err)
-	}
-	return err
+// begins matches errors that have no exported type. Anchoring keeps out text that a
+// server chose.
+func begins(err error, prefixes ...string) bool {
+	text := strings.TrimPrefix(err.Error(), "http2: Transport: cannot retry err [")
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
 }
