@@ -205,7 +205,7 @@ func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy tim
 // send makes the attempt, and under a Client reads its body too.
 func (x *exchange) send() (*http.Response, error) {
 	if x.outer != nil {
-		x.outer.CountInner()
+		defer x.outer.Include(x.attempt)
 	}
 	client := x.settings.client
 	timeout, silence := x.AttemptTimeout, false
@@ -238,6 +238,9 @@ func (x *exchange) judge(ctx context.Context, err error) error {
 		}
 		x.report(ctx, &outcome)
 		x.retry = x.wantsRetry(err) && (x.repeatable || x.attempt.Unsent(err))
+		if x.retry && x.attempt.Nested() {
+			return Retryable(err) // the inner Transport gave up without a retry
+		}
 		return err
 	}
 	resp := x.resp
@@ -260,7 +263,7 @@ func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 	if x.pace == nil {
 		return
 	}
-	if nested, _ := x.attempt.Nested(); nested { // the inner Transport does the pacing
+	if x.attempt.Nested() { // the inner Transport does the pacing
 		*outcome = pace.Outcome{Kind: pace.Unknown}
 	}
 	if hold := x.pace.Done(&x.call, outcome); hold > 0 && hold <= x.policy.MaxRetryAfter {
@@ -273,7 +276,7 @@ func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 func (x *exchange) wantsRetry(err error) bool {
 	// Retries do not multiply, an inner limiter's refusal stands, and a Client leaves
 	// retrying to a Transport under it.
-	if nested, attempts := x.attempt.Nested(); nested && (attempts != 1 || x.implicit) {
+	if x.attempt.Sends() != 1 || x.implicit && x.attempt.Nested() {
 		return false
 	}
 	if x.ShouldRetry == nil {

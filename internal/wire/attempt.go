@@ -145,8 +145,16 @@ func Nest(req *http.Request) *Attempt {
 	return outer
 }
 
-// CountInner records an attempt by the inner Transport.
-func (a *Attempt) CountInner() { a.inner.Add(1) }
+// Nested reports whether an inner Transport took over.
+func (a *Attempt) Nested() bool { return a.nested.Load() }
 
-// Nested reports whether an inner Transport took over, and how many attempts it made.
-func (a *Attempt) Nested() (nested bool, attempts int) { return a.nested.Load(), int(a.inner.Load()) }
+// Sends returns how many attempts this one came to in the innermost Transport.
+func (a *Attempt) Sends() int {
+	if a.Nested() {
+		return int(a.inner.Load())
+	}
+	return 1
+}
+
+// Include adds an inner Transport's finished attempt to Sends.
+func (a *Attempt) Include(inner *Attempt) { a.inner.Add(int32(inner.Sends())) }
