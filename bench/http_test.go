@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -161,7 +160,7 @@ func TestReportLoopback(t *testing.T) {
 	req := stubGet()
 	req.URL.Scheme, req.URL.Host = "http", server.Listener.Addr().String()
 
-	printHead("Workers", "Client", "Requests a second", "Over bare, median", "95% interval")
+	printHead("Workers", "Client", "Requests a second", "Over bare", "95% interval")
 	for _, workers := range []int{1, 16} {
 		pool := pooledTransport(t, workers)
 		names := []string{"bare", "bare again", ourLibrary.name}
@@ -175,14 +174,22 @@ func TestReportLoopback(t *testing.T) {
 			}
 		}
 		for i, name := range names {
-			ratios := make([]float64, rounds)
-			for round := range ratios {
-				ratios[round] = speeds[i][round] / speeds[0][round]
-			}
-			slices.Sort(ratios)
-			spread := int(math.Sqrt(rounds)) // two standard deviations of the median's rank
-			printRow(strconv.Itoa(workers), name, fmt.Sprintf("%.0f", medianOf(speeds[i])), fmt.Sprintf("%.3f", medianOf(ratios)),
-				fmt.Sprintf("%.3f to %.3f", ratios[rounds/2-spread], ratios[rounds/2+spread]))
+			ratio, margin := pairedRatio(speeds[i], speeds[0])
+			printRow(strconv.Itoa(workers), name, fmt.Sprintf("%.0f", medianOf(speeds[i])), fmt.Sprintf("%.3f", ratio),
+				fmt.Sprintf("%.3f to %.3f", ratio/margin, ratio*margin))
 		}
 	}
+}
+
+// pairedRatio returns the geometric mean of a[i]/b[i], and the factor of two standard
+// errors. A median would hide the turns in which the garbage collector ran.
+func pairedRatio(a, b []float64) (ratio, margin float64) {
+	var sum, squares float64
+	for i := range a {
+		x := math.Log(a[i] / b[i])
+		sum, squares = sum+x, squares+x*x
+	}
+	n := float64(len(a))
+	mean := sum / n
+	return math.Exp(mean), math.Exp(2 * math.Sqrt((squares/n-mean*mean)/(n-1)))
 }
