@@ -35,6 +35,14 @@ type report struct {
 	Errors   []string
 }
 
+func launch(t *testing.T, j job) (began time.Time, wait func() []report) {
+	wait = redistest.Fleet[report](t, processes, func() any {
+		began = time.Now()
+		return j
+	})
+	return began, wait
+}
+
 // work has four goroutines wait for l, each until it has had enough or is refused.
 func work(l retry.RateLimiter, enough func(turns int) bool) (r report) {
 	var mu sync.Mutex
@@ -89,12 +97,12 @@ func TestFleetSharesARate(t *testing.T) {
 	}) {
 		return
 	}
-	fleet := redistest.Fleet[report](t, processes, job{Addr: start(t).Options().Addr, Each: 15})
-	admitted := merge(t, fleet.Results())
+	began, wait := launch(t, job{Addr: start(t).Options().Addr, Each: 15})
+	admitted := merge(t, wait())
 	if len(admitted) != processes*4*15 {
 		t.Fatalf("admitted %d, want all", len(admitted))
 	}
-	checkRate(t, fleet.Began, admitted, fleetRate, fleetBurst)
+	checkRate(t, began, admitted, fleetRate, fleetBurst)
 }
 
 func TestFleetSharesAQuota(t *testing.T) {
@@ -104,8 +112,8 @@ func TestFleetSharesAQuota(t *testing.T) {
 	}) {
 		return
 	}
-	fleet := redistest.Fleet[report](t, processes, job{Addr: start(t).Options().Addr, Each: 1001})
-	if n := len(merge(t, fleet.Results())); n != 1000 {
+	_, wait := launch(t, job{Addr: start(t).Options().Addr, Each: 1001})
+	if n := len(merge(t, wait())); n != 1000 {
 		t.Errorf("admitted %d, want 1000", n)
 	}
 }
@@ -166,7 +174,7 @@ func TestFleetOutlivesOutages(t *testing.T) {
 	}
 
 	server := redistest.Start(t)
-	fleet := redistest.Fleet[report](t, processes, job{Addr: server.Addr, Ask: api.URL})
+	began, wait := launch(t, job{Addr: server.Addr, Ask: api.URL})
 	settleOn("redis")
 	for _, begin := range outages {
 		mend := begin(t, server)
@@ -177,11 +185,11 @@ func TestFleetOutlivesOutages(t *testing.T) {
 	mu.Lock()
 	over = true
 	mu.Unlock()
-	merge(t, fleet.Results())
+	merge(t, wait())
 	api.Close()
 	// The restart fills the bucket, and forgets the turns that were reserved.
-	checkRate(t, fleet.Began, arrivals["redis"], fleetRate, 2*fleetBurst+4*processes)
-	checkRate(t, fleet.Began, arrivals["fallback"], fleetRate, processes)
+	checkRate(t, began, arrivals["redis"], fleetRate, 2*fleetBurst+4*processes)
+	checkRate(t, began, arrivals["fallback"], fleetRate, processes)
 	all := slices.SortedFunc(slices.Values(slices.Concat(arrivals["redis"], arrivals["fallback"])), time.Time.Compare)
-	t.Logf("%.1f a second in all", float64(len(all))/all[len(all)-1].Sub(fleet.Began).Seconds())
+	t.Logf("%.1f a second in all", float64(len(all))/all[len(all)-1].Sub(began).Seconds())
 }

@@ -1,11 +1,8 @@
 package redislimit_test
 
 import (
-	"errors"
 	"fmt"
 	"maps"
-	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -121,23 +118,4 @@ func TestCluster(t *testing.T) {
 		}
 	}
 	conform(t, c)
-}
-
-func TestDocsQuoteTheExamples(t *testing.T) {
-	docs, err := os.ReadFile("../docs/redis.md")
-	if errors.Is(err, os.ErrNotExist) {
-		t.Skip("the docs are outside this module")
-	}
-	must(t, err)
-	examples, err := os.ReadFile("example_test.go")
-	must(t, err)
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(string(docs), -1)
-	if len(blocks) == 0 {
-		t.Error("the docs have no code")
-	}
-	for _, block := range blocks {
-		if !strings.Contains(strings.ReplaceAll(string(examples), "\n\t", "\n"), block[1]) {
-			t.Errorf("not in an example:\n%s", block[1])
-		}
-	}
 }

@@ -169,17 +169,16 @@ func TestBadInputIsAnErrorEvenWithAFallback(t *testing.T) {
 		{newQuota(c, long, time.Hour, 1), "65537 bytes"},
 		{new(redislimit.Limiter), "constructor"},
 		{new(redislimit.Quota), "constructor"},
-		{(*redislimit.Limiter)(nil), "constructor"},
-		{(*redislimit.Quota)(nil), "constructor"},
 	} {
-		if !limit.IsNil(test.l) {
-			configure(test.l, rate.NewLimiter(rate.Inf, 0), 0, nil)
-		}
+		configure(test.l, rate.NewLimiter(rate.Inf, 0), nil)
 		for _, l := range []retry.RateLimiter{test.l, retry.MultiLimiters(test.l)} {
 			if err := l.Wait(t.Context()); err == nil || !strings.Contains(err.Error(), test.want) {
 				t.Errorf("case %d: got %v, want %q", i, err, test.want)
 			}
 		}
+	}
+	if (*redislimit.Limiter)(nil).Wait(t.Context()) == nil || (*redislimit.Quota)(nil).Wait(t.Context()) == nil {
+		t.Error("a nil pointer admitted")
 	}
 	if n := c.calls.Load(); n != 0 {
 		t.Errorf("made %d calls", n)

@@ -20,12 +20,13 @@ import (
 	"github.com/retry/retry/redislimit"
 )
 
-func configure(l, fallback retry.RateLimiter, timeout time.Duration, onError func(error)) {
+// configure also restores the default Timeout, for which a negative one stands too.
+func configure(l, fallback retry.RateLimiter, onError func(error)) {
 	switch l := l.(type) {
 	case *redislimit.Limiter:
-		l.Fallback, l.Timeout, l.OnError = fallback, timeout, onError
+		l.Fallback, l.Timeout, l.OnError = fallback, 0, onError
 	case *redislimit.Quota:
-		l.Fallback, l.Timeout, l.OnError = fallback, timeout, onError
+		l.Fallback, l.Timeout, l.OnError = fallback, -1, onError
 	}
 }
 
@@ -61,7 +62,7 @@ func eachOutage(t *testing.T, test func(t *testing.T, c *client, l retry.RateLim
 func TestOutageFailsClosed(t *testing.T) {
 	eachOutage(t, func(t *testing.T, c *client, l retry.RateLimiter, begin func() func()) {
 		var heard atomic.Int64
-		configure(l, (*rate.Limiter)(nil), 0, func(error) { heard.Add(1) })
+		configure(l, (*rate.Limiter)(nil), func(error) { heard.Add(1) })
 		mend, began := begin(), time.Now()
 		var wg sync.WaitGroup
 		for i := range 200 {
@@ -86,7 +87,7 @@ func TestOutageFailsClosed(t *testing.T) {
 func TestOutageFallsBackAndReturns(t *testing.T) {
 	eachOutage(t, func(t *testing.T, c *client, l retry.RateLimiter, begin func() func()) {
 		var heard atomic.Int64
-		configure(l, retry.NewQuota(time.Hour, 100), 0, func(error) { heard.Add(1) })
+		configure(l, retry.NewQuota(time.Hour, 100), func(error) { heard.Add(1) })
 		mend, began := begin(), time.Now()
 		limittest.Admit(t, l, 1)
 		first := time.Since(began)
@@ -110,7 +111,7 @@ func TestOutageFallsBackAndReturns(t *testing.T) {
 
 func TestOutageIsNoticedByImpatientCallers(t *testing.T) {
 	eachOutage(t, func(t *testing.T, _ *client, l retry.RateLimiter, begin func() func()) {
-		configure(l, rate.NewLimiter(rate.Inf, 0), 0, nil)
+		configure(l, rate.NewLimiter(rate.Inf, 0), nil)
 		begin()
 		eventually(t, "the fallback admits", func() bool {
 			err := l.Wait(within(t, 50*time.Millisecond))

@@ -6,7 +6,6 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
 )
 
 const workerEnv = "RETRY_TEST_WORKER"
@@ -27,15 +26,10 @@ func Worker[Job, Result any](t *testing.T, work func(Job) Result) bool {
 	return true
 }
 
-// A Run is a fleet at work.
-type Run[Result any] struct {
-	Began   time.Time       // just before the first process was given the job
-	Results func() []Result // waits for them all
-}
-
 // Fleet runs t's top-level test, which must begin by calling Worker, in n more
-// processes. Once all are ready it gives each the job.
-func Fleet[Result any](t *testing.T, n int, job any) (run Run[Result]) {
+// processes. Once all are ready it gives each the job that newJob then makes. It
+// returns a function that waits for their results.
+func Fleet[Result any](t *testing.T, n int, newJob func() any) (wait func() []Result) {
 	t.Helper()
 	self, err := os.Executable()
 	must(t, err)
@@ -56,11 +50,11 @@ func Fleet[Result any](t *testing.T, n int, job any) (run Run[Result]) {
 	for _, output := range outputs {
 		must(t, output.Decode(new(string)))
 	}
-	run.Began = time.Now()
+	job := newJob()
 	for _, input := range jobs {
 		must(t, input.Encode(job))
 	}
-	run.Results = func() []Result {
+	return func() []Result {
 		t.Helper()
 		results := make([]Result, n)
 		for i, output := range outputs {
@@ -71,5 +65,4 @@ func Fleet[Result any](t *testing.T, n int, job any) (run Run[Result]) {
 		}
 		return results
 	}
-	return run
 }
