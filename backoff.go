@@ -40,7 +40,7 @@ type Policy struct {
 	Pacer *Pacer
 }
 
-// Unlimited, as MaxAttempts, retries until something else ends the call.
+// Unlimited is the MaxAttempts that retries until something else ends the call.
 const Unlimited = -1
 
 // Jitter is a way to spread delays, so that callers who failed together do not

@@ -75,7 +75,7 @@ func (benchStub) RoundTrip(req *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: http.StatusOK, Header: benchHeader, Body: http.NoBody, Request: req}, nil
 }
 
-func benchGet(b *testing.B, t http.RoundTripper) func(context.Context) error {
+func benchGet(b testing.TB, t http.RoundTripper) func(context.Context) error {
 	req, err := http.NewRequest(http.MethodGet, "http://api.invalid/v1/users/1", nil)
 	if err != nil {
 		b.Fatal(err)

@@ -3,7 +3,8 @@ package retry
 import "context"
 
 // WithPolicy overrides, for the HTTP requests made with ctx, those fields of the
-// [Client]'s and the [Transport]'s Policy that are not zero in p.
+// [Client]'s and the [Transport]'s Policy that are not zero in p. [FullJitter] is
+// zero, so it overrides nothing.
 func WithPolicy(ctx context.Context, p Policy) context.Context {
 	s := settingsOf(ctx)
 	if s.policy != nil {

@@ -57,7 +57,7 @@ func (m *marked) Is(target error) bool { return m.final && target == ErrUnretrya
 // RetryAfter returns the wait that err asks for, if it comes from [After], a
 // [*StatusError] whose headers give one, or a spent quota. Of several it
 // returns the longest.
-func RetryAfter(err error) (time.Duration, bool) {
+func RetryAfter(err error) (time.Duration, bool) { //nolint:revive // named for the header
 	if f := inspect(err); f.after != header.Absent {
 		return f.after, true
 	}

@@ -40,7 +40,7 @@ const batchesPerInterval = 1000
 func NewQuota(d time.Duration, n int) *Quota { return &Quota{Interval: d, Limit: n} }
 
 // NewDailyQuota returns a Quota of n requests for each calendar day in loc, or in
-// UTC if loc is nil.
+// UTC if loc is nil. If n is not positive it refuses everything.
 func NewDailyQuota(n int, loc *time.Location) *Quota {
 	if loc == nil {
 		loc = time.UTC
@@ -51,6 +51,9 @@ func NewDailyQuota(n int, loc *time.Location) *Quota {
 // Wait spends one request. It never blocks: if none is left, its error matches
 // [ErrQuotaExceeded], and [RetryAfter] says when there will be one.
 func (q *Quota) Wait(ctx context.Context) error {
+	if q == nil { // no limit, as in a MultiLimiter
+		return nil
+	}
 	_, err := (*quotaSteps)(q).Charge(ctx)
 	return err
 }

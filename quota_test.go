@@ -103,7 +103,7 @@ func TestQuotaAgainstAnExactLog(t *testing.T) {
 func TestQuotaMemoryIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		q := retry.NewQuota(time.Second, math.MaxInt)
-		time.Sleep(1) // allocates this goroutine's timer
+		time.Sleep(time.Nanosecond) // allocates this goroutine's timer
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		for range 50000 {
@@ -166,14 +166,14 @@ func TestDailyQuota(t *testing.T) {
 			q := retry.NewDailyQuota(2, loc)
 			time.Sleep(time.Until(start) - 1)
 			limiterWant(t.Context(), t, q, 0, nil) // the day before, whose rest does not carry over
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			limiterWant(t.Context(), t, q, 0, nil)
 			time.Sleep(time.Hour)
 			limiterWant(t.Context(), t, q, 0, nil)
 			quotaWantSpent(t, q, tt.length-time.Hour)
 			time.Sleep(tt.length - time.Hour - 1)
 			quotaWantSpent(t, q, 1)
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			if got := q.Remaining(); got != 2 {
 				t.Errorf("%d remaining on the next day, want 2", got)
 			}

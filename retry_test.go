@@ -224,6 +224,10 @@ func TestLoopKeepsOnlyTheLastResult(t *testing.T) {
 	})
 }
 
+type loopPastDeadline struct{ context.Context }
+
+func (loopPastDeadline) Deadline() (time.Time, bool) { return time.Unix(0, 0), true }
+
 func TestLoopContext(t *testing.T) {
 	p := retry.Policy{Base: 2 * time.Second, Jitter: retry.NoJitter}
 	cancelIn := func(t *testing.T, d time.Duration) context.Context {
@@ -285,6 +289,11 @@ func TestLoopContext(t *testing.T) {
 		if timeout := (&url.Error{Err: err}).Timeout(); !timeout || events != 1 {
 			t.Errorf("Timeout is %v after %d events, want true after 1", timeout, events)
 		}
+	})
+	loopRun(t, "a deadline that never ends its context", func(t *testing.T) {
+		starts, err := loopFail(loopPastDeadline{t.Context()}, p, errLoop)
+		loopWantSeconds(t, starts, 0)
+		loopWantIs(t, err, context.DeadlineExceeded, errLoop)
 	})
 	loopRun(t, "the deadline's cause", func(t *testing.T) {
 		for range 50 { // the attempt and the context end at the same instant, in either order
@@ -450,6 +459,27 @@ func TestNestedLoops(t *testing.T) {
 		}
 	})
 }
+
+func TestWithPolicyMergesFieldByField(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var delays []time.Duration
+		transport := &retry.Transport{
+			Transport: loopDown{}, DisablePacing: true,
+			Policy: retry.Policy{Base: time.Hour, Max: time.Hour, MaxAttempts: 9, Jitter: retry.NoJitter},
+		}
+		ctx := retry.WithPolicy(t.Context(), retry.Policy{
+			Base: time.Minute, MaxAttempts: 4,
+			OnRetry: func(_ context.Context, e retry.Event) { delays = append(delays, e.Delay) },
+		})
+		ctx = retry.WithPolicy(retry.WithKey(ctx, "a"), retry.Policy{Base: time.Second, Multiplier: 3})
+		loopWantIs(t, benchGet(t, transport)(ctx), retry.ErrExhausted, errLoop)
+		loopWantSeconds(t, delays, 1, 3, 9)
+	})
+}
+
+type loopDown struct{}
+
+func (loopDown) RoundTrip(*http.Request) (*http.Response, error) { return nil, errLoop }
 
 func TestLoopKeepsEveryBound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

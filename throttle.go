@@ -25,7 +25,8 @@ func MultiLimiters(limiters ...RateLimiter) *MultiLimiter {
 }
 
 // Wait waits for each limiter in turn. If a [*rate.Limiter]'s wait would pass the
-// deadline, the error matches [context.DeadlineExceeded].
+// deadline, the error matches [context.DeadlineExceeded]. A token that one has
+// granted stays spent if a later limiter refuses; a [Weighted] is refunded.
 func (m *MultiLimiter) Wait(ctx context.Context) error { return waitAll(ctx, m) }
 
 func waitAll(ctx context.Context, l RateLimiter) error {

@@ -130,6 +130,10 @@ func TestMultiLimiterMembers(t *testing.T) {
 			limiterWant(t.Context(), t, retry.MultiLimiters(none), 0, nil)
 		}
 
+		for _, none := range []retry.RateLimiter{(*retry.Quota)(nil), (*retry.Weighted)(nil), (*retry.MultiLimiter)(nil)} {
+			limiterWant(t.Context(), t, none, 0, nil)
+		}
+
 		members := []retry.RateLimiter{limiterEmbeds{retry.NewQuota(time.Hour, 1)}}
 		l := retry.MultiLimiters(members...)
 		members[0] = nil
@@ -154,6 +158,16 @@ func TestPerKeyKeepsKeysApart(t *testing.T) {
 			t.Errorf("made %q, want %q", made, want)
 		}
 	})
+}
+
+func TestPerKeyBehindAWrapperGetsTheHost(t *testing.T) {
+	var keys []string
+	l := retry.PerKey(func(key string) retry.RateLimiter { keys = append(keys, key); return nil })
+	get := benchGet(t, retry.Custom(benchStub{}, limiterFunc(l.Wait)))
+	err := errors.Join(get(t.Context()), get(retry.WithKey(t.Context(), "tenant")))
+	if want := []string{"api.invalid", "tenant"}; err != nil || !slices.Equal(keys, want) {
+		t.Errorf("got %q and %v, want %q", keys, err, want)
+	}
 }
 
 func TestPerKeyMakesEachLimiterOnce(t *testing.T) {
