@@ -54,7 +54,7 @@ func TestClientFetchJSON(t *testing.T) {
 		t.Errorf("got %v, %v", out, err)
 	}
 	err := c.FetchJSON(t.Context(), s.URL, &out)
-	if got := clientStatus(err); got.StatusCode != 404 || string(got.Body) != "gone" || got.Header.Get("Why") != "so" || errors.Is(err, retry.ErrExhausted) {
+	if got := clientStatus(err); got.StatusCode != http.StatusNotFound || string(got.Body) != "gone" || got.Header.Get("Why") != "so" || errors.Is(err, retry.ErrExhausted) {
 		t.Errorf("got %v: %+v", err, got)
 	}
 	if err := c.FetchJSON(t.Context(), s.URL, &out); err == nil {
@@ -240,7 +240,7 @@ func TestClientRefusesUpgrade(t *testing.T) {
 	t.Parallel()
 	s := httpServe(t, "h1", httpUpgrade)
 	_, err := clientOver(s.base).Do(t.Context(), httpRequest(t, "GET", s.URL, nil, "Connection", "Upgrade", "Upgrade", "echo"))
-	if clientStatus(err).StatusCode != 101 {
+	if clientStatus(err).StatusCode != http.StatusSwitchingProtocols {
 		t.Errorf("got %v", err)
 	}
 	httpCount(t, "open connections", &s.open, 0)
@@ -353,13 +353,13 @@ func TestCheckResponse(t *testing.T) {
 	if err := retry.CheckResponse(&http.Response{StatusCode: 299, Body: body}); err != nil || body.closes.Load() != 0 {
 		t.Errorf("a success gave %v and %d closes", err, body.closes.Load())
 	}
-	err := retry.CheckResponse(&http.Response{StatusCode: 429, Header: http.Header{"Retry-After": {"3"}}, Body: body})
+	err := retry.CheckResponse(&http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"3"}}, Body: body})
 	wait, _ := retry.RetryAfter(err)
 	if err.Error() != "HTTP 429 Too Many Requests" || len(clientStatus(err).Body) != 4<<10 || wait != 3*time.Second || !retry.IsTransient(err) {
 		t.Errorf("got %v with %d bytes, asking for %v", err, len(clientStatus(err).Body), wait)
 	}
 	httpCount(t, "closes", &body.closes, 1)
-	if retry.CheckResponse(nil) == nil || clientStatus(retry.CheckResponse(&http.Response{StatusCode: 300})).StatusCode != 300 {
+	if retry.CheckResponse(nil) == nil || clientStatus(retry.CheckResponse(&http.Response{StatusCode: http.StatusMultipleChoices})).StatusCode != http.StatusMultipleChoices {
 		t.Error("a nil response or a 300 passed")
 	}
 	if retry.IsTransient(io.EOF) || retry.IsTransient(nil) {

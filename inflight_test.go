@@ -151,9 +151,9 @@ func (w *inFlightWorld) RoundTrip(req *http.Request) (*http.Response, error) {
 	case 0:
 		return nil, io.EOF
 	case 1:
-		return &http.Response{StatusCode: 204}, nil
+		return &http.Response{StatusCode: http.StatusNoContent}, nil
 	case 2:
-		return &http.Response{StatusCode: 429, Header: http.Header{"Retry-After": {"1"}}, Body: io.NopCloser(strings.NewReader("busy"))}, nil
+		return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"1"}}, Body: io.NopCloser(strings.NewReader("busy"))}, nil
 	case 3:
 		return httpDrip(503, time.Hour)(req)
 	}

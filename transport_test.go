@@ -324,7 +324,7 @@ func TestTransportBadInput(t *testing.T) {
 	if httpGet(t, answer(nil), httpURL).err == nil {
 		t.Error("a nil response succeeded")
 	}
-	httpGet(t, answer(&http.Response{StatusCode: 503}), httpURL).want(t, 503, "")
+	httpGet(t, answer(&http.Response{StatusCode: http.StatusServiceUnavailable}), httpURL).want(t, 503, "")
 }
 
 func httpFile(t *testing.T, content string, offset int64) *os.File {
@@ -633,7 +633,7 @@ func TestTransportCancelledInBackoff(t *testing.T) {
 		rt.Policy.OnRetry = func(context.Context, retry.Event) { cancel(cause) }
 		err := httpDo(rt, httpRequest(t, "GET", s.URL, nil).WithContext(ctx)).err
 		var status *retry.StatusError
-		if !errors.Is(err, context.Canceled) || !errors.Is(err, cause) || !errors.As(err, &status) || status.StatusCode != 503 {
+		if !errors.Is(err, context.Canceled) || !errors.Is(err, cause) || !errors.As(err, &status) || status.StatusCode != http.StatusServiceUnavailable {
 			t.Errorf("got %v", err)
 		}
 		httpCount(t, "sends", &s.hits, 1)
@@ -829,7 +829,7 @@ func TestTransportUnderClientTimeout(t *testing.T) {
 
 		s = httpServe(t, proto, httpStatus(429, "", "Retry-After", "100"))
 		resp, err := (&http.Client{Transport: retry.Custom(s.base), Timeout: time.Minute}).Get(s.URL)
-		if err != nil || resp.StatusCode != 429 {
+		if err != nil || resp.StatusCode != http.StatusTooManyRequests {
 			t.Fatalf("a wait past the timeout gave %v, %v", resp, err)
 		}
 		resp.Body.Close()
@@ -934,7 +934,7 @@ func TestTransportKeepsSecretsOutOfErrors(t *testing.T) {
 	const secretURL = "http://SECRET:SECRET@api.invalid/SECRET?key=SECRET"
 	cause := errors.New("no token")
 	inURL := func(err error) error { return &url.Error{Op: "Post", URL: secretURL, Err: err} }
-	_, unparsable := url.Parse("http://api.invalid:SECRET")
+	_, unparsable := http.NewRequest(http.MethodGet, "http://api.invalid:SECRET", nil)
 	for _, failure := range []error{
 		inURL(cause),
 		fmt.Errorf("token: %w", inURL(cause)),

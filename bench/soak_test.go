@@ -150,6 +150,7 @@ func (s *soak) serve(http2 bool) (string, *http.Transport) {
 	base := http.DefaultTransport.(*http.Transport).Clone()
 	base.Proxy = nil
 	base.MaxIdleConnsPerHost = base.MaxIdleConns // with the default of 2, ports run out
+	base.IdleConnTimeout = 2 * time.Second       // its timer keeps a dead HTTP/2 connection's buffers alive
 	if server.EnableHTTP2 = http2; http2 {
 		server.StartTLS()
 		base.TLSClientConfig = server.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
