@@ -219,6 +219,18 @@ func TestClientSilenceSparesWaits(t *testing.T) {
 	}
 }
 
+func TestClientSilenceSparesSlowSource(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		req := httpRequest(t, "PUT", httpURL, nil)
+		source, _ := httpDrip(200, time.Minute, time.Minute)(req)
+		req.Body = source.Body
+		echo := &httpStub{handle: func(_ int, w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }}
+		if body, err := clientNew(1, echo, false).Do(t.Context(), req); string(body) != "xx" || err != nil {
+			t.Errorf("got %q, %v", body, err)
+		}
+	})
+}
+
 func TestClientFollowsRedirectWithStalledBody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := clientOver(httpFunc(func(req *http.Request) (*http.Response, error) {

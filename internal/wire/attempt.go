@@ -55,7 +55,7 @@ func (a *Attempt) Send(base http.RoundTripper, limit time.Duration, silence bool
 		if timer = a.startWatchdog(limit); silence {
 			a.silence = timer
 			if body := a.Request.Body; body != nil && body != http.NoBody {
-				a.Request.Body = progress{body, timer}
+				a.Request.Body = upload{progress{body, timer}}
 			}
 		}
 	}

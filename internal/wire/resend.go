@@ -27,7 +27,8 @@ var (
 )
 
 // max1xx replaces net/http's own bound, which a Got1xxResponse hook turns off.
-const max1xx = 100
+// It allows a day of 102 Processing, one every ten seconds.
+const max1xx = 10_000
 
 // An origin is a host as one of net/http's own transports reaches it.
 type origin struct {

@@ -3,9 +3,10 @@ package wire
 import (
 	"context"
 	"io"
-	"math"
 	"sync"
 	"time"
+
+	"github.com/retry/retry/internal/clock"
 )
 
 // timeout is a net.Error, and matches what net/http's own timeouts match.
@@ -37,11 +38,21 @@ func (w *watchdog) feed() {
 	}
 }
 
+// pause lasts until the next feed.
+func (w *watchdog) pause() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.timer.Stop() {
+		w.timer.Reset(clock.Never)
+	}
+}
+
+// disarm lasts for good.
 func (w *watchdog) disarm() {
 	w.mu.Lock()
-	w.limit = math.MaxInt64
+	w.limit = clock.Never
 	w.mu.Unlock()
-	w.feed()
+	w.pause()
 }
 
 // stop reports whether it came too late.
@@ -60,4 +71,12 @@ type progress struct {
 func (p progress) Read(b []byte) (int, error) {
 	defer p.watchdog.feed()
 	return p.ReadCloser.Read(b)
+}
+
+// upload is progress for a request's body, where a slow Read is not the server's fault.
+type upload struct{ progress }
+
+func (u upload) Read(b []byte) (int, error) {
+	u.watchdog.pause()
+	return u.progress.Read(b)
 }
