@@ -374,9 +374,6 @@ func TestCheckResponse(t *testing.T) {
 	if retry.CheckResponse(nil) == nil || clientStatus(retry.CheckResponse(&http.Response{StatusCode: http.StatusMultipleChoices})).StatusCode != http.StatusMultipleChoices {
 		t.Error("a nil response or a 300 passed")
 	}
-	if retry.IsTransient(io.EOF) || retry.IsTransient(nil) {
-		t.Error("a file's end or a success is transient")
-	}
 }
 
 func TestCheckResponseWithStalledBody(t *testing.T) {

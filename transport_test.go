@@ -174,6 +174,10 @@ func TestTransportSurvivesClosedIdleConnections(t *testing.T) {
 func TestTransportHTTP2Frames(t *testing.T) {
 	t.Parallel()
 	const forever = 50
+	hintThenReset := func(conn net.Conn, stream uint32) {
+		h2Write(conn, h2Headers, h2EndHeaders, stream, 0x08, 3, '1', '0', '3') // :status, as a literal
+		h2ResetWith(h2ProtocolError)(conn, stream)
+	}
 	for _, c := range []struct {
 		name         string
 		answer       h2Answer
@@ -190,6 +194,7 @@ func TestTransportHTTP2Frames(t *testing.T) {
 		{"protocol error", h2ResetWith(h2ProtocolError), forever, "GET", "", false, false, 3, 6},
 		{"protocol error", h2ResetWith(h2ProtocolError), forever, "PUT", "data", true, false, 3, 6},
 		{"protocol error", h2ResetWith(h2ProtocolError), 2, "GET", "", false, true, 3, 3},
+		{"protocol error after 103", hintThenReset, forever, "POST", "", true, false, 1, 1},
 		{"internal error", h2ResetWith(h2InternalError), 1, "POST", "data", false, false, 1, 1},
 		{"internal error", h2ResetWith(h2InternalError), 2, "PUT", "data", false, true, 3, 3},
 		{"refused", h2ResetWith(h2Refused), 2, "POST", "data", false, true, 3, 3},
@@ -312,6 +317,26 @@ func TestTransportPermanentErrors(t *testing.T) {
 	}
 }
 
+func TestIsTransientOnNetworkErrors(t *testing.T) {
+	t.Parallel()
+	s := httpServe(t, "h1", httpAbort)
+	_, refused := net.Dial("tcp", httpRefusingAddr(t, s))
+	_, dropped := s.Client().Get(s.URL)
+	for _, err := range []error{refused, dropped, os.ErrDeadlineExceeded, &net.OpError{Op: "dial", Err: &net.DNSError{IsTemporary: true}}} {
+		if !retry.IsTransient(err) || retry.IsTransient(retry.Unretryable(err)) {
+			t.Errorf("%v should be transient until it is marked", err)
+		}
+	}
+	for _, err := range []error{
+		nil, io.EOF, context.Canceled, &retry.StatusError{StatusCode: http.StatusNotFound},
+		&net.OpError{Op: "read", Err: net.ErrClosed}, &net.OpError{Op: "dial", Err: &net.DNSError{IsNotFound: true}},
+	} {
+		if retry.IsTransient(err) {
+			t.Errorf("%v is transient", err)
+		}
+	}
+}
+
 func TestTransportBadInput(t *testing.T) {
 	body := &httpBody{}
 	if _, err := httpTransport(nil).RoundTrip(&http.Request{Body: body}); err == nil {
@@ -401,6 +426,51 @@ func TestTransportNeitherBuffersNorRepeatsStream(t *testing.T) {
 	}
 	httpCount(t, "sends", &s.hits, 1)
 	httpEventually(t, "the body is closed once", func() bool { return body.closes.Load() == 1 })
+}
+
+func TestTransportRetriesStreamThatWasNotRead(t *testing.T) {
+	httpBoth(t, func(t *testing.T, proto string) {
+		s := httpServe(t, proto, func(n int, w http.ResponseWriter, r *http.Request) {
+			if n == 1 {
+				w.WriteHeader(http.StatusTooManyRequests)
+			} else if body, err := io.ReadAll(r.Body); err == nil {
+				_, _ = w.Write(body)
+			}
+		})
+		s.base.ExpectContinueTimeout = httpPatience
+		body := &httpBody{Reader: httpPayload("data")}
+		httpDo(httpTransport(s.base), httpRequest(t, "POST", s.URL, body, "Expect", "100-continue")).want(t, 200, "data")
+		httpEventually(t, "the body is closed once", func() bool { return body.closes.Load() == 1 })
+	})
+}
+
+func TestTransportLendsStreamToOneAttempt(t *testing.T) {
+	var lent []io.Reader
+	rt := httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) {
+		if lent = append(lent, req.Body); len(lent) == 1 {
+			return &http.Response{StatusCode: http.StatusServiceUnavailable}, nil
+		}
+		_, _ = io.ReadAll(lent[0]) // the first attempt is still uploading
+		return &http.Response{StatusCode: http.StatusOK, Body: req.Body}, nil
+	}))
+	httpDo(rt, httpRequest(t, "PUT", httpURL, &httpBody{Reader: httpPayload("data")})).want(t, 200, "data")
+
+	lent = nil
+	rt.Policy.OnRetry = func(context.Context, retry.Event) { _, _ = lent[0].Read(make([]byte, 1)) }
+	httpDo(rt, httpRequest(t, "PUT", httpURL, &httpBody{Reader: httpPayload("data")})).want(t, 503, "")
+}
+
+func TestTransportBoundsInformationalResponses(t *testing.T) {
+	t.Parallel()
+	s := httpServe(t, "h1", func(n int, w http.ResponseWriter, r *http.Request) {
+		for i := 0; r.Context().Err() == nil && (n > 1 || i < 200); i++ {
+			w.WriteHeader(http.StatusProcessing)
+		}
+	})
+	httpDo(httpTransport(s.base), httpRequest(t, "POST", s.URL, nil)).want(t, 200, "")
+	if httpDo(httpTransport(s.base), httpRequest(t, "POST", s.URL, nil)).err == nil {
+		t.Error("an endless series succeeded")
+	}
 }
 
 func TestTransportClosesBodyOfUnsentRequest(t *testing.T) {
@@ -808,8 +878,11 @@ func TestTransportUpgrades(t *testing.T) {
 	if line, err := bufio.NewReader(conn).ReadString('\n'); line != "ping\n" {
 		t.Errorf("got %q, %v", line, err)
 	}
-	if _, ok := conn.(interface{ CloseWrite() error }); !ok {
-		t.Error("CloseWrite is hidden")
+	if err := conn.(interface{ CloseWrite() error }).CloseWrite(); err != nil {
+		t.Fatal(err)
+	}
+	if rest, err := io.ReadAll(conn); len(rest) != 0 || err != nil {
+		t.Errorf("after CloseWrite got %q, %v", rest, err)
 	}
 }
 
