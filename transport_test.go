@@ -870,7 +870,9 @@ func httpUpgrade(_ int, w http.ResponseWriter, _ *http.Request) {
 
 func TestTransportUpgrades(t *testing.T) {
 	t.Parallel()
-	conn, ok := httpOpen(t, httpServe(t, "h1", httpUpgrade), "Connection", "Upgrade", "Upgrade", "echo").Body.(io.ReadWriter)
+	s := httpServe(t, "h1", httpUpgrade)
+	s.base.DialContext = nil // an httpConn has no CloseWrite
+	conn, ok := httpOpen(t, s, "Connection", "Upgrade", "Upgrade", "echo").Body.(io.ReadWriter)
 	if !ok {
 		t.Fatal("the body is not writable")
 	}
