@@ -117,6 +117,8 @@ type inFlightWorld struct {
 	live map[string][]context.Context // attempts that have not ended, by host
 }
 
+type inFlightCaller struct{}
+
 func (w *inFlightWorld) draw(n int) int {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -136,7 +138,10 @@ func (w *inFlightWorld) maybePanic() {
 func (w *inFlightWorld) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, host := req.Context(), req.URL.Host
 	w.mu.Lock()
-	w.live[host] = slices.DeleteFunc(append(w.live[host], ctx), func(c context.Context) bool { return c.Err() != nil })
+	w.live[host] = slices.DeleteFunc(append(w.live[host], ctx), func(c context.Context) bool {
+		// A cancellation can free the slot just before it reaches the attempt's context.
+		return c.Err() != nil || c.Value(inFlightCaller{}).(context.Context).Err() != nil
+	})
 	if n := len(w.live[host]); n > w.limit {
 		w.t.Errorf("%d attempts at once, limit %d", n, w.limit)
 	}
@@ -172,7 +177,7 @@ func (w *inFlightWorld) call(rt http.RoundTripper, url string) {
 	if w.draw(4) == 0 {
 		time.AfterFunc(w.delay(), cancel)
 	}
-	resp, err := rt.RoundTrip(httpRequest(w.t, "GET", url, nil).WithContext(ctx))
+	resp, err := rt.RoundTrip(httpRequest(w.t, "GET", url, nil).WithContext(context.WithValue(ctx, inFlightCaller{}, ctx)))
 	if err != nil {
 		return
 	}
