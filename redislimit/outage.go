@@ -81,3 +81,16 @@ func (o options) orFallback(ctx context.Context, err error) error {
 	}
 	return err
 }
+
+// checkFallback refuses if the fallback has a spent quota, and takes nothing from
+// it: a MultiLimiter checks every quota before its first wait, which here ends it.
+func (o options) checkFallback(ctx context.Context) error {
+	if err := retry.MultiLimiters(barrier{}, o.fallback).Wait(ctx); !errors.Is(err, errFallBack) {
+		return err
+	}
+	return nil
+}
+
+type barrier struct{}
+
+func (barrier) Wait(context.Context) error { return errFallBack }

@@ -123,6 +123,32 @@ func TestOutageIsNoticedByImpatientCallers(t *testing.T) {
 	})
 }
 
+func TestRequestThatDiscoversAnOutageKeepsTheGroupsPromises(t *testing.T) {
+	c := start(t)
+	must(t, c.Close())
+	fallback, bucket := retry.NewQuota(time.Hour, 1), rate.NewLimiter(hourly, 2)
+	unaware := func() retry.RateLimiter {
+		q := newQuota(c, "k", time.Hour, 100)
+		q.Fallback = fallback
+		return retry.MultiLimiters(bucket, q)
+	}
+	limittest.Admit(t, unaware(), 1)
+	if limittest.Spend(t, unaware(), 0); bucket.Tokens() < 1 {
+		t.Error("the refused request took a token")
+	}
+}
+
+func TestRefundOutlivesItsContext(t *testing.T) {
+	q := newQuota(start(t), "k", time.Hour, 1)
+	ctx, cancel := context.WithCancel(t.Context())
+	receipt, err := limit.RemoteOf(q).Quota.Charge(ctx)
+	must(t, err)
+	cancel()
+	limit.RemoteOf(q).Quota.Refund(ctx, receipt)
+	eventually(t, "there is room again", func() bool { return q.Wait(t.Context()) == nil })
+	limittest.Spend(t, q, 0)
+}
+
 func TestErrorReplyIsAnOutage(t *testing.T) {
 	for name, args := range map[string][]string{"NOAUTH": {"--requirepass", "test"}, "OOM": {"--maxmemory", "1"}} {
 		c := connect(t, redis.Options{Addr: redistest.Start(t, args...).Addr})

@@ -85,10 +85,11 @@ func (q *Quota) options() options { return newOptions(q.Fallback, q.Timeout, q.O
 type quotaSteps Quota
 
 func (s *quotaSteps) Check(ctx context.Context) error {
-	reply, err := s.link.ask(ctx, (*Quota)(s).options(), func() []any { return append(checkArgs(), s.limit) })
+	o := (*Quota)(s).options()
+	reply, err := s.link.ask(ctx, o, func() []any { return append(checkArgs(), s.limit) })
 	switch {
 	case errors.Is(err, errFallBack):
-		return nil // Charge asks the fallback
+		return o.checkFallback(ctx)
 	case err != nil:
 		return err
 	}
