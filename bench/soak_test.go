@@ -141,9 +141,10 @@ func (s *soak) serve(http2 bool) (string, *http.Transport) {
 		return context.WithValue(ctx, soakConnKey{}, c)
 	}
 	server.Config.ConnState = func(_ net.Conn, state http.ConnState) {
-		if state == http.StateNew {
+		switch state {
+		case http.StateNew:
 			s.conns.Add(1)
-		} else if state == http.StateClosed {
+		case http.StateClosed:
 			s.conns.Add(-1)
 		}
 	}
