@@ -305,7 +305,7 @@ func TestPerKeyKeepsWhatIsInUse(t *testing.T) {
 
 func TestPerKeyMemory(t *testing.T) {
 	keys := 500000
-	if info, _ := debug.ReadBuildInfo(); info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if underRace() {
 		keys = 70000 // the detector makes each call ten times slower
 	}
 	heap := func() int64 {
@@ -628,4 +628,10 @@ func TestLimitersUnderRandomSchedules(t *testing.T) {
 			}
 		})
 	}
+}
+
+// underRace reports whether the race detector is on, which makes large tests slow.
+func underRace() bool {
+	info, _ := debug.ReadBuildInfo()
+	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }

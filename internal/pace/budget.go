@@ -2,7 +2,6 @@ package pace
 
 import (
 	"context"
-	"math"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -13,14 +12,17 @@ import (
 type budget struct {
 	spent   float64
 	updated time.Duration
+	since   time.Duration // of the first retry after the last success, or zero
+	trickle time.Duration // what one retry takes to trickle in
 	waiters queue.Queue
 }
 
 const (
 	// reserve lets a few callers use all their attempts at once.
 	reserve = 20
-	// trickle, a second, is all that an outage costs, and finds its end within 0.4s.
-	trickle = 2.5
+	// With no successes, a retry trickles in at an eighth of the time that the trouble
+	// has lasted, within these bounds. That is all that an outage costs.
+	trickleShare, minTrickle, maxTrickle = 8, 400 * time.Millisecond, 5 * time.Second
 	// A success earns a fifth of a retry. A retry that succeeds earns two, so the
 	// waiting retries of a service that is back double with each round trip.
 	earnedBySuccess, earnedByRetry = 0.2, 2
@@ -36,20 +38,24 @@ func (b *budget) earn(byRetry bool) {
 	if byRetry {
 		earned = earnedByRetry
 	}
-	b.spent = max(0, b.spent-earned)
+	b.spent, b.since = max(0, b.spent-earned), 0
 	b.waiters.Wake()
 }
 
 func (b *budget) opens(now time.Duration) time.Duration {
-	b.spent, b.updated = max(0, b.spent-(now-b.updated).Seconds()*trickle), now
-	return now + clock.Seconds(max(0, b.spent+1-reserve)/trickle)
+	b.spent, b.updated = max(0, b.spent-(now-b.updated).Seconds()/seconds(b.trickle)), now
+	if b.spent == 0 || b.since == 0 {
+		b.since = now
+	}
+	b.trickle = min(max((now-b.since)/trickleShare, minTrickle), maxTrickle)
+	return now + clock.Seconds(max(0, b.spent+1-reserve)*b.trickle.Seconds())
 }
 
 // awaitBudget makes a retry pay, unless the pace already holds it to a limit.
 func (p *Pacer) awaitBudget(ctx context.Context, c *Call, now, startBy time.Duration) (time.Duration, error) {
 	free := func(now time.Duration) bool {
 		s := p.scopeOf(c, now)
-		return s.failing < healthy || c.last >= Busy && s.rate.paced() || c.last == Throttled && s.quota.known
+		return s.failing < healthy || s.rate.paced() && c.last >= s.rate.kind || c.last == Throttled && s.quota.known
 	}
 	if free(now) {
 		return now, nil
@@ -76,27 +82,33 @@ func (p *Pacer) awaitBudget(ctx context.Context, c *Call, now, startBy time.Dura
 }
 
 // A call's last three attempts are spared while a service that used to work serves
-// nothing. They wait for a success, or for the backoff's Base times a power of these.
-// By default that is 1s, 10s and a minute after a bare refusal, the usual windows of
-// a rate limit, and 0.3s, 0.9s and 2.7s after a failure.
-const (
-	sparedAttempts                      = 3
-	spareThrottled, spareFailed         = 10, 3
-	longestSpare                float64 = 600
+// nothing. Each waits for a success, or until the trouble has lasted the next of these
+// multiples of the backoff's Base. By default that is 0.4s, 1.3s and 4s after a failure,
+// and after a bare refusal 1s, 10s and a minute, the usual windows of a rate limit.
+var (
+	spareFailed    = [sparedAttempts]float64{4, 13, 40}
+	spareThrottled = [sparedAttempts]float64{10, 100, 600}
 )
+
+const sparedAttempts = 3
 
 func (p *Pacer) awaitRecovery(ctx context.Context, c *Call, now, startBy time.Duration) time.Duration {
 	s := p.scopeOf(c, now)
 	for s != nil && s.served == 0 {
 		s = s.parent
 	}
-	power := float64(min(c.failures-1, c.failures+sparedAttempts+1-c.Attempts))
-	if s == nil || s.servedAt > c.failedAt || power < 1 || c.told {
+	if s == nil || s.servedAt > c.failedAt || c.told || c.failures < 2 || c.Attempts-c.failures > sparedAttempts {
 		return now
 	}
-	wait := min(c.Max, clock.Seconds(c.Base.Seconds()*math.Pow(spareFailed, power)))
+	spares, longest := spareFailed, c.Max
 	if c.last == Throttled {
-		wait = clock.Seconds(c.Base.Seconds() * min(longestSpare, math.Pow(spareThrottled, power)))
+		spares, longest = spareThrottled, c.MaxWait
+	}
+	began, end := max(s.servedAt, c.firstFailedAt), now
+	for _, spare := range spares {
+		if end = clock.Add(began, min(longest, clock.Seconds(spare*c.Base.Seconds()))); end > c.failedAt {
+			break
+		}
 	}
 	until, _ := c.patience(ctx, now, startBy, c.MaxWait, nil)
 	if s.recovery == nil {
@@ -104,7 +116,7 @@ func (p *Pacer) awaitRecovery(ctx context.Context, c *Call, now, startBy time.Du
 	}
 	recovery := s.recovery
 	p.mu.Unlock()
-	_ = clock.Sleep(ctx, min(clock.Add(c.failedAt, wait), now+(until-now)/2), recovery) // the caller asks ctx
+	_ = clock.Sleep(ctx, min(end, now+(until-now)/2), recovery) // the caller asks ctx
 	p.mu.Lock()
 	woke := clock.Now()
 	c.waited += woke - now

@@ -1,88 +1,142 @@
 package pace
 
-// evidence tells refusals that a limit causes from those that come at random.
-type evidence struct {
-	score float64 // refusals beyond what chance explains
+import (
+	"math"
+	"time"
+)
 
-	noise, maxNoise float64 // the share of attempts that are refused at any rate
-	before, current trial
+// A refusal is an attempt that was Busy or Throttled.
+type refusal struct {
+	ticket
+	latest    uint64 // the scope's latest ticket
+	kind      Kind
+	told      bool // it came with a delay
+	confirmed bool // and confirmed a hold
 }
 
-// A trial is a stretch of sending during which the rate only went down.
-type trial struct {
-	first    ticket
-	refusals int
-	share    float64 // of its attempts that were refused, once it is over
-	rate     float64
+// learn decides what a refusal means for the scope's rate.
+func (s *scope) learn(f refusal, c *Call, now time.Duration) {
+	r, e := &s.rate, &s.evidence
+	if r.paced() && f.kind < r.kind { // a server that says 429 for its limit means something else by 503
+		return
+	}
+	switch convinced := e.refused(f, r.paced(), now); {
+	case !r.paced() && convinced:
+		s.startPacing(f, c, now)
+	case !r.paced():
+	case !convinced && e.noisy():
+		r.missed++
+	default:
+		s.slowDown(f, c, now)
+	}
+	if f.confirmed && r.paced() {
+		r.stall = told
+	}
+}
+
+// startPacing starts at the rate served since the refusals began, or one attempt a backoff.
+func (s *scope) startPacing(f refusal, c *Call, now time.Duration) {
+	r, e := &s.rate, &s.evidence
+	began := e.since - s.rtt
+	r.start(f, max(leastGuess, 1/c.Base.Seconds(), float64(e.served)/seconds(now-began)), began, now)
+	if f.told { // every caller may be waiting, with none left to confirm the hold
+		r.stall = told
+	} else if e.served == 0 && now-e.since > 2*s.rtt {
+		r.stall = guessing
+	}
+	e.maxNoise = min(e.maxNoise, noiseUnderLimit)
+	e.noise, s.descent = min(e.noise, e.maxNoise), descent{flooded: e.served < floodServed}
+}
+
+// slowDown cuts the rate, and takes that back if cutting has not helped.
+func (s *scope) slowDown(f refusal, c *Call, now time.Duration) {
+	r, e, d := &s.rate, &s.evidence, &s.descent
+	flowed := r.stall == flowing && f.number > r.cut
+	length := r.refused(f, e.noise, c.Max, now)
+	if length > 0 {
+		e.score = min(e.score, convincing-1)
+	} else if !flowed {
+		if f.kind == Busy && r.stall != flowing && now-r.run.to > 2*c.Max { // an outage, which is the budget's job
+			*r, e.score = rate{}, 0
+		}
+		return
+	}
+	noise, futile := d.cut(f, e.refusals, r.base, length)
+	if !futile {
+		return
+	}
+	e.score, e.noise, e.maxNoise = 0, noise, 1.5*noise
+	if d.flooded && noise < noiseUnderLimit { // there is a limit as well
+		r.set(math.Sqrt(d.from*r.base), minCycles, now)
+		*d = descent{flooded: true}
+	} else {
+		*r = rate{}
+	}
+}
+
+// evidence tells the refusals that a limit causes from noise, which comes at any rate.
+type evidence struct {
+	score    float64 // refusals beyond what chance explains
+	refusals int     // in all
+
+	// Since the score left zero:
+	since            time.Duration
+	served           int
+	first, recovered uint64 // the latest ticket then, and when one sent after it was served
+
+	noise, maxNoise float64 // as a share of attempts
 }
 
 const (
 	// convincing is the score at which a limit is assumed. A 429 scores double, so it
 	// takes three of those or six 503s.
 	convincing = 5.5
-	// Refusing fewer than one attempt in about thirty is no reason to slow the rest.
-	tolerated = 0.03
+	// Refusing fewer than one attempt in twenty is no reason to slow the rest.
+	tolerated = 0.05
 	// noiseMemory is roughly how many attempts the share of noise remembers.
 	noiseMemory = 300
+	// While pacing, no more than this is put down to noise. Clients that share a limit
+	// would otherwise take each other's refusals for it, and outbid one another.
+	noiseUnderLimit = 0.08
+	// Fewer successes than this among the first refusals make a flood.
+	floodServed = 15
 )
 
-var (
-	TrialRefusals = 5.0
-	Slower = 0.7
-)
+func (e *evidence) noisy() bool { return e.noise > 0.001 }
 
-// chance is the share of refusals up to which the score does not grow.
-func (e *evidence) chance() float64 { return min(0.9, tolerated+e.noise*(2-e.noise)) }
-
-func (e *evidence) served() {
-	e.score = max(0, e.score-e.chance())
-	e.noise -= e.noise / noiseMemory
+// chance is the share of refusals up to which the score does not grow. Starting to
+// pace takes more than cutting a rate does.
+func (e *evidence) chance(paced bool) float64 {
+	if paced && e.noisy() {
+		return 1.1 * e.noise
+	}
+	return min(0.9, tolerated+e.noise*(2-e.noise))
 }
 
-// refused reports whether the score is now convincing.
-func (e *evidence) refused(kind Kind) bool {
-	weight := 1 - e.chance()
-	if kind == Throttled && e.noise < tolerated/10 {
+func (e *evidence) accepted(t ticket, latest uint64, paced bool) {
+	if e.score == 0 && !e.noisy() {
+		return
+	}
+	e.score = max(0, e.score-e.chance(paced))
+	e.noise -= e.noise / noiseMemory
+	e.served++
+	if e.recovered == 0 && t.number > e.first {
+		e.recovered = latest
+	}
+}
+
+// refused reports whether the refusals so far show a limit. 503s do not until they
+// have stopped and started again, which in an outage they never do.
+func (e *evidence) refused(f refusal, paced bool, now time.Duration) bool {
+	if e.score == 0 {
+		e.since, e.served, e.first, e.recovered = now, 0, f.latest, 0
+	}
+	weight := 1 - e.chance(paced)
+	if f.kind == Throttled && !e.noisy() {
 		weight *= 2
 	}
 	e.score = min(e.score+weight, convincing+1)
 	e.noise = min(e.maxNoise, e.noise+(1-e.noise)/noiseMemory)
-	return e.score >= convincing
-}
-
-// restart forgets the trials.
-func (e *evidence) restart() { e.before, e.current = trial{}, trial{} }
-
-// count adds a refusal to the current trial.
-func (e *evidence) count(t ticket) {
-	if e.current.first.number == 0 {
-		e.current.first = t
-	} else if t.number > e.current.first.number {
-		e.current.refusals++
-	}
-}
-
-// futile ends the current trial at t if it is long enough. It returns the rate of
-// the trial before if going slower than that left the share of refusals as it was.
-func (e *evidence) futile(t ticket) (rate float64) {
-	now, before := e.current, e.before
-	sent := float64(t.number) - float64(now.first.number)
-	took := (t.sent - now.first.sent).Seconds()
-	if float64(now.refusals) < TrialRefusals || sent <= 0 || took <= 0 {
-		return 0
-	}
-	now.share = min(1, float64(now.refusals)/sent)
-	now.rate = sent * (1 - now.share) / took
-	e.current = trial{first: t}
-	if before.rate > 0 && now.rate > Slower*before.rate {
-		return 0
-	}
-	e.before = now
-	if before.rate == 0 || now.share < before.share/2 || now.share > before.share*3 || now.rate == 0 {
-		return 0
-	}
-	e.noise = (now.share + before.share) / 2
-	e.maxNoise, e.score = 1.5*e.noise, 0
-	e.restart()
-	return before.rate / (1 - before.share)
+	e.refusals++
+	return f.confirmed || e.score >= convincing && (f.kind == Throttled || e.recovered != 0 && f.number > e.recovered)
 }

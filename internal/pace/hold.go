@@ -8,6 +8,7 @@ import "time"
 type hold struct {
 	until     time.Duration
 	confirmed bool
+	cause     time.Duration // when the first refused attempt was sent
 	probeBy   time.Duration // until then, a probe is under way
 	since     uint64        // the tickets up to this one were sent before the hold last began or ended
 }
@@ -39,12 +40,13 @@ func (h *hold) sending(t *ticket, rtt time.Duration) {
 	}
 }
 
-// answered is called for every outcome.
-func (h *hold) answered(t ticket, kind Kind) {
+// answered is called for every outcome. An attempt that was sent too late to have
+// overtaken the refused one is as good as a probe.
+func (h *hold) answered(t ticket, kind Kind, rtt time.Duration) {
 	if t.probe {
 		h.probeBy = 0
 	}
-	if kind == Served && h.until != 0 && t.number > h.since {
+	if kind == Served && h.until != 0 && (t.number > h.since || t.sent > h.cause+rtt/2) {
 		*h = hold{since: t.number}
 	}
 }
@@ -60,7 +62,7 @@ func (h *hold) refused(t ticket, latest uint64, now, until time.Duration, conclu
 			return true
 		}
 	case h.until != 0 || t.number >= h.since: // else a later attempt has been served
-		*h = hold{until: until, since: latest}
+		*h = hold{until: until, cause: t.sent, since: latest}
 	}
 	return false
 }

@@ -3,6 +3,9 @@
 //
 //   - scope.go: which calls share what is learned
 //   - rate.go: a rate learned from refusals
+//   - window.go: the same for a limit that is renewed all at once
+//   - evidence.go: which refusals show a limit
+//   - descent.go: when slowing down has not helped
 //   - hold.go: a pause that the server asked for
 //   - quota.go: an allowance that the server announced
 //   - budget.go: how many retries a failing service gets
@@ -50,15 +53,15 @@ type Call struct {
 	MaxBudgetWait time.Duration // bounds the waits for the budget, in all
 	Queues        bool          // an attempt may wait elsewhere between Wait and Leave
 
-	failures int
-	last     Kind
-	failedAt time.Duration
-	waited   time.Duration // for the pace, by this attempt
-	told     bool          // the last refusal said how long to wait
-	bounced  bool          // Leave sent this attempt back
-	paid     bool          // this attempt has spent budget
-	scope    *scope        // set from Wait until Done
-	ticket   ticket
+	failures                int
+	last                    Kind
+	firstFailedAt, failedAt time.Duration
+	waited                  time.Duration // for the pace, by this attempt
+	told                    bool          // the last refusal said how long to wait
+	bounced                 bool          // Leave sent this attempt back
+	paid                    bool          // this attempt has spent budget
+	scope                   *scope        // set from Wait until Done
+	ticket                  ticket
 }
 
 // A ticket is an attempt's place among those sent in its scope. Outcomes arrive in
@@ -98,7 +101,7 @@ func (p *Pacer) Wait(ctx context.Context, c *Call, startBy time.Duration) error 
 		}
 	}
 	s := p.scopeOf(c, now)
-	if c.ticket = (ticket{}); s.waiters.Len() > 0 || s.opens() > now {
+	if c.ticket = (ticket{}); s.waiters.Len() > 0 || s.opens(c) > now {
 		began := now
 		var err error
 		s, now, err = p.awaitTurn(ctx, c, s, now, startBy)
@@ -127,31 +130,29 @@ func (c *Call) patience(ctx context.Context, now, startBy, wait time.Duration, r
 
 // awaitTurn queues in s, or wherever the call belongs by the time that it is first.
 func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy time.Duration) (*scope, time.Duration, error) {
-	turn := false
 	until, tooLong := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue)
 	for {
-		current := s
- turn = false
-		if max(s.closedUntil(), s.rate.drained(s.waiters.Len())) <= until {
+		current, turn := s, false
+		if s.closedUntil() <= until {
 			now, turn = s.waiters.Wait(ctx, &p.mu, now, until, func(now time.Duration) time.Duration {
 				if current = p.scopeOf(c, now); current != s || s.closedUntil() > until {
 					return now
 				}
-				return s.opens()
+				return s.opens(c)
 			})
 		}
 		if ctx.Err() != nil {
 			return s, now, ctx.Err()
 		}
-		if current == s {
-			break
+		if current != s {
+			s = current
+			continue
 		}
-		s = current
+		if c.ticket.forced = !turn || s.opens(c) > now; c.ticket.forced && c.failures > 0 {
+			return s, now, tooLong
+		}
+		return s, now, nil
 	}
-	if c.ticket.forced = !turn || s.opens() > now; c.ticket.forced && c.failures > 0 {
-		return s, now, tooLong
-	}
-	return s, now, nil
 }
 
 // Leave reports whether an attempt that queued elsewhere may still go. If it may
@@ -182,14 +183,16 @@ func (p *Pacer) Done(c *Call, o *Outcome) (hold time.Duration) {
 	defer p.mu.Unlock()
 	s := c.scope
 	s.release(c)
-	s.hold.answered(c.ticket, o.Kind)
+	s.hold.answered(c.ticket, o.Kind, s.rtt)
 	if o.Kind != Unknown {
 		s.note(c, o, now)
 	}
 	if o.Kind >= Busy {
 		hold = p.refused(c, s, o, now)
 	}
-	c.failures++
+	if c.failures++; c.failures == 1 {
+		c.firstFailedAt = now
+	}
 	c.last, c.failedAt, c.told = o.Kind, now, o.Delay > 0
 	c.waited, c.bounced, c.paid = 0, false, false
 	return hold
@@ -218,7 +221,7 @@ func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.D
 		return 0
 	}
 	confirmed := o.Delay > 0 && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || wasPaced)
-	s.rate.refused(refusal{ticket: t, kind: o.Kind, delay: o.Delay, confirmed: confirmed}, c, s, now)
+	s.learn(refusal{ticket: t, latest: s.sent, kind: o.Kind, confirmed: o.Delay > 0 && s.hold.confirmed, told: o.Delay > 0}, c, now)
 	if !wasPaced && s.rate.paced() {
 		s.service().budget.waiters.Wake()
 	}

@@ -1,232 +1,188 @@
 package pace
 
 import (
+	"cmp"
 	"math"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
 )
 
+// A rate is a speed limit learned from refusals.
+//
+// A token bucket is empty whenever it refuses, so what it accepted between two
+// refusals, over the time between them, is its refill rate. Attempts go just under
+// that for a while, then ever faster, until the next refusal measures it again.
 type rate struct {
-	limit    float64 // attempts a second; zero when not pacing
-	base     float64
-	progress float64
-	quiet    float64 // share of a full cycle
-	period   time.Duration
-	next     time.Duration
-	takenAt  time.Duration
-	gap      float64
-	kind Kind
+	limit         float64 // attempts a second; zero when not pacing
+	next, takenAt time.Duration
+	kind          Kind // of the refusals that it answers to
 
-	cut        uint64
-	mark       ticket
-	missed     int
-	lastNumber uint64
-	streak     int
-	stallAt    time.Duration
-	paused    bool
-	stalled bool
-	fresh bool
-	early int
+	// limit follows a curve that stays near base until progress, which takes this
+	// many cycles to get there, reaches 1.
+	base, cycles, progress float64
 
-	evidence evidence
-	recovered       uint64
+	measured float64 // the last measure of the accepted rate
+	sharedAt float64 // the rate when another client was last noticed
+	floor    float64 // the least that the next measure can set
+	mark     ticket  // where the next measure starts
+	missed   int     // refusals since mark that were put down to chance
+	cut      uint64  // the tickets up to this one were sent at an earlier rate
+	served   bool    // something sent since cut has been served
 
-	recent   float64
-	recentAt time.Duration
+	run   run
+	stall stall
 }
 
-var (
-	Cycle     = 6.5
-	CycleReqs = 90.0
-	Margin    = 0.01
-	Rise      = 0.04
-	Steep     = 10.0
-	Doubling  = 3.0
-	MinQuiet  = 0.04
-	Spread    = 1.3
-	Floor = 0.55
-	Unsure = 0.25
-	Over = 1.3
-	Grow = 2.0
-	Slack = 1.0
-	Esc = 2.0
-	Opt = 0.5
+// These were tuned together on the simulator's scenarios and random draws.
+const (
+	// A cycle lasts this long or this many attempts, whichever is more. Its one refusal
+	// then costs under 2%, and a lifted limit is left behind within ten seconds.
+	cycleSeconds, cycleAttempts = 7, 66
+	// The curve is base × exp(rise × progress^steepness), which meets a known limit
+	// gently. At the knee it is a quarter up, so the limit has moved, and it is let go.
+	rise, steepness, knee = 0.04, 9, 1.22
+	// A refusal takes a round trip to come back, so the rate takes several to double,
+	// and several attempts.
+	doublingTrips, doublingSeconds, maxStep = 5.5, 0.05, 1.25
+	// Until the first measure it starts at no less than this, and doubles this much sooner.
+	leastGuess, firstHaste = 10, 1.5
+	// Pacing ends when it allows this many times what is asked of it.
+	unused = 1000
+
+	// A measure is trusted for this many times its length, within minCycles and one cycle.
+	trust, minCycles = 18, 0.14
+	// A refusal before the curve has risen was not of our making, and calls for more
+	// room than one that we provoked.
+	risen, margin, earlyMargin = 0.87, 0.008, 0.02
+	// If it also ends a long measure, another client is probing, and all probe less
+	// often. If the rate then falls by half, it was the limit that fell.
+	longMeasure, sharedCycles, fell = 0.2, 3.5, 0.45
+	// A bucket that overflowed makes a measure too low, so its growth is raised to this power.
+	gain = 5
+	// One refusal, which may be chance, leaves at least this share of the rate. Any
+	// number in a row leave deepestCut, or two a second, so that speed returns soon after an incident.
+	oneCut, deepestCut = 0.65, 1.0 / 16
+	// After a cut the bucket gets this many tokens in hand, to absorb network jitter.
+	cushion = 2
+
+	// timerSlack is how late a timer may fire and have its lost time made up.
+	timerSlack = 2 * time.Millisecond
 )
 
 func (r *rate) paced() bool { return r.limit > 0 }
 
-func (r *rate) renumber() { r.cut, r.recovered, r.lastNumber, r.mark.number = 0, 0, 0, 0; r.evidence.restart() }
+func (r *rate) lowest() float64 { return min(r.base*deepestCut, 2) }
 
-func (r *rate) drained(waiters int) time.Duration {
-	if !r.paced() || r.quiet < 1 {
-		return r.next
-	}
-	return clock.Add(max(r.next, r.takenAt), clock.Seconds(float64(waiters)/r.limit))
+// inCycles returns the length of a stretch of attempts.
+func inCycles(attempts, seconds float64) float64 {
+	return min(attempts/cycleAttempts, seconds/cycleSeconds)
 }
 
+// seconds is never zero, which virtual time allows.
+func seconds(d time.Duration) float64 { return max(d.Seconds(), 1e-6) }
+
+// start begins pacing at a guess. The refusals began at since.
+func (r *rate) start(f refusal, guess float64, since, now time.Duration) {
+	*r = rate{kind: f.kind, cut: f.latest, mark: f.ticket, run: run{from: since, to: since, first: true}}
+	r.set(guess, minCycles, now)
+	r.progress, r.next = knee, now+clock.Seconds(1/guess)
+}
+
+func (r *rate) set(base, cycles float64, now time.Duration) {
+	r.base, r.limit, r.floor = base, base, base
+	r.cycles, r.progress, r.takenAt = cycles, 0, now
+}
+
+// take moves along the curve for one attempt, and sets when the next may go.
 func (r *rate) take(t *ticket, rtt, now time.Duration) {
 	if !r.paced() {
 		return
 	}
 	elapsed := (now - r.takenAt).Seconds()
-	r.takenAt = now
-	r.gap += (min(elapsed, 100*r.gap) - r.gap) / 4
-	t.rate = min(r.limit, 1/r.gap)
-	if r.period > 0 {
-		r.progress += elapsed / r.period.Seconds()
-	} else {
-		r.progress += min(elapsed/Cycle, 1/CycleReqs) / r.quiet
-	}
-	wanted := r.base * math.Exp(Rise*math.Pow(r.progress, Steep))
-	r.limit = min(wanted, r.limit*min(1.25, math.Exp2(elapsed/(Doubling*rtt.Seconds()+1e-9))))
-	if r.progress > 1 && r.limit*r.gap > 16 || r.limit > 1e9 {
-		r.stop()
+	r.takenAt, t.rate = now, r.limit
+	if r.stall != flowing {
+		if !t.forced { // the next waits for this one's refusal
+			r.next = now + max(rtt*3/2, clock.Seconds(1/r.limit))
+		}
 		return
 	}
-	gap := clock.Seconds(1 / r.limit)
-	if r.paused {
-		gap, r.paused = max(gap, rtt*3/2), false
+	doubling := doublingTrips*rtt.Seconds() + doublingSeconds
+	if r.run.first {
+		doubling /= firstHaste
 	}
-	r.next = max(r.next, now-2*time.Millisecond) + gap
-}
-
-func (r *rate) stop() {
-	r.evidence.score = 0
-	r.evidence.restart()
-	*r = rate{evidence: r.evidence, recent: r.recent, recentAt: r.recentAt}
-}
-
-func (r *rate) set(base, quiet float64, now time.Duration) {
-	r.base, r.limit, r.gap, r.takenAt = base, base, 1/base, now
-	r.progress, r.quiet, r.period = 0, quiet, 0
-}
-
-func (r *rate) served(t ticket, latest uint64, now time.Duration) {
-	if r.stalled && t.number > r.cut {
-		period := min(t.sent-r.recentAt, 5*(t.sent-r.stallAt))
-		mean := Over * max(r.recent, 1) / max(period.Seconds(), 1e-6)
-		if Debug != nil { Debug(now, -1, r.recent, period.Seconds(), mean, r.base) }
-		if r.fresh && mean > r.base || !r.fresh && mean < r.base {
-			r.set(mean, 1, now)
-			r.next = t.sent + clock.Seconds(1/mean)
-		}
-		if r.recent > 3 && (!r.fresh || r.base == mean) {
-			r.period, r.progress, r.takenAt = period, 0, now
-		}
-		r.stalled, r.fresh, r.recent, r.recentAt = false, false, 0, t.sent
+	r.limit *= min(maxStep, math.Exp2(elapsed/doubling))
+	if r.progress += inCycles(1, elapsed) / r.cycles; r.progress < knee {
+		r.limit = min(r.limit, r.base*math.Exp(rise*math.Pow(r.progress, steepness)))
 	}
-	if age := now - r.recentAt; age > 2*time.Minute && !r.stalled {
-		r.recent, r.recentAt = r.recent*time.Minute.Seconds()/age.Seconds(), now-time.Minute
-	}
-	if r.recent == 0 {
-		r.recentAt = t.sent
-	}
-	r.recent++
-	if r.evidence.score > 0 || r.evidence.noise > 0 {
-		r.evidence.served()
-		if r.recovered == 0 && t.number > r.cut {
-			r.recovered = latest
-		}
+	if r.progress > 1 && r.limit*elapsed > unused {
+		*r = rate{}
+	} else if !t.forced {
+		r.next = max(r.next, now-timerSlack) + clock.Seconds(1/r.limit)
 	}
 }
 
-type refusal struct {
-	ticket
-	kind      Kind
-	delay     time.Duration
-	confirmed bool
+// nextFor is next for a call. One that has failed twice waits an extra gap, and each
+// further failure doubles that, so that the same call is not unlucky every time.
+func (r *rate) nextFor(c *Call) time.Duration {
+	if !r.paced() || c.failures < 2 || c.Attempts-c.failures > sparedAttempts {
+		return r.next
+	}
+	return clock.Add(r.next, clock.Seconds(math.Exp2(float64(min(c.failures, 4)-2))/r.limit))
 }
 
-func (r *rate) accepted(f *refusal) float64 { return float64(f.number)-float64(r.mark.number)-1-float64(r.missed) }
-
-func (r *rate) refused(f refusal, c *Call, s *scope, now time.Duration) {
-	if r.paced() && f.kind < r.kind {
-		r.missed++
-		return
-	}
-	if !r.paced() && r.evidence.score == 0 {
-		r.cut, r.recovered, r.mark, r.missed = s.sent, 0, f.ticket, -1
-		r.evidence.restart()
-	}
-	convinced := r.evidence.refused(f.kind) || f.confirmed
-	r.evidence.count(f.ticket)
-	if !r.paced() {
-		if !convinced || f.kind == Busy && (r.recovered == 0 || f.number <= r.recovered) {
-			r.missed++
-			return
-		}
-		mean := r.accepted(&f) / max((f.sent-r.mark.sent+s.rtt).Seconds(), 1e-6)
-		r.set(max(1/c.Base.Seconds(), mean), MinQuiet, now)
-		r.evidence.futile(f.ticket)
-		r.kind, r.cut, r.mark, r.missed, r.lastNumber = f.kind, s.sent, f.ticket, 0, f.number
-		r.streak, r.stallAt, r.stalled, r.fresh = 1, f.sent, f.delay > 0, true
-		r.next = now + clock.Seconds(1/r.base)
-		return
-	}
-	r.kind = f.kind
-	r.stalled = r.stalled || f.confirmed
-	if f.forced {
-		r.evidence.restart()
-	}
-	if f.number <= r.cut || !convinced && r.evidence.noise > tolerated/10 {
-		r.lastNumber = max(r.lastNumber, f.number)
+// refused takes in a refusal, of which a share noise would come at any rate. If it
+// ends a measure, it cuts the rate and returns the measure's length in cycles.
+func (r *rate) refused(f refusal, noise float64, longestGap, now time.Duration) (length float64) {
+	r.kind, r.floor = f.kind, max(r.floor*oneCut, r.lowest())
+	if f.number <= r.cut { // it shows only that the bucket was still empty
 		if f.number > r.mark.number {
-			if r.streak == 1 && f.number <= r.cut {
-				r.mark, r.missed = f.ticket, 0
-			} else {
-				r.missed++
-			}
+			r.mark, r.missed = f.ticket, 0
 		}
-		return
+		return 0
 	}
-	consecutive := f.number == r.lastNumber+1
-	r.cut, r.lastNumber = s.sent, f.number
-	if consecutive {
-		r.streak++
-		r.missed++
-		if f.kind == Busy && r.streak > 9 {
-			r.stop()
-			return
+	from := r.mark.sent
+	accepted := float64(f.number) - float64(r.mark.number) - 1 - float64(r.missed)
+	r.cut, r.mark, r.missed = f.latest, f.ticket, 0
+	if accepted < 1 {
+		r.stall = max(r.stall, guessing)
+		if !f.told {
+			r.next = max(r.next, now+min((now-r.run.to)/2, longestGap))
 		}
-		r.stalled = r.stalled || r.streak > 3
-		if f.delay == 0 {
-			r.next = max(r.next, now+min((now-r.stallAt)/2, c.Max))
-			r.paused = true
-		}
-		return
+		return 0
 	}
-	n := max(1, r.accepted(&f))
-	mean := (n + Opt) / max((f.sent-r.mark.sent).Seconds(), 1e-6) / (1 - r.evidence.noise)
-	high := f.rate
-	if high == 0 {
-		high = r.limit
+	if r.run.from == from && !r.run.first {
+		r.run.to, r.run.accepted = f.sent, r.run.accepted+accepted
+	} else if r.served {
+		r.run = run{from: from, to: f.sent, accepted: accepted}
 	}
-	quiet := min(1, max(Unsure, r.quiet*Grow))
-	if r.progress < 1 {
-		r.early++
-	} else {
-		r.early = 0
-		if !r.fresh {
-			r.evidence.restart()
-			r.evidence.count(f.ticket)
-		}
-	}
-	base := min(mean, high*(1-1/(n+4))) * (1 - min(0.1, Margin*math.Pow(Esc, float64(max(0, r.early-1)))))
-	if r.progress > 1 && high > Spread*mean {
-		base, quiet = max(high/Spread*0.85, mean), Unsure
-		base = min(base, max(math.Sqrt(mean*high), Floor*high))
-	}
-	if was := r.evidence.futile(f.ticket); was > 0 {
-		base, quiet, r.early = was, MinQuiet, 0
-	}
-	if Debug != nil {
-		Debug(now, n, mean, high, r.progress, base, quiet, r.evidence.noise)
-	}
-	r.set(base, quiet, now)
-	r.mark, r.missed, r.streak, r.stallAt, r.fresh = f.ticket, 0, 1, f.sent, false
-	r.next = now+clock.Seconds(Slack/base)
+	r.stall, r.served = flowing, false
+
+	// The bucket held half a token more, on average. Some of the noise is made up for, but
+	// not all, so that a wrong estimate of it fades.
+	took := seconds(f.sent - from)
+	r.settle((accepted+0.5)/took/(1-0.7*noise), f, inCycles(accepted, took), now)
+	return inCycles(accepted, took)
 }
 
-var Debug func(now time.Duration, v ...float64)
-var Knobs = map[string]*float64{"Cycle": &Cycle, "CycleReqs": &CycleReqs, "Margin": &Margin, "Rise": &Rise, "Steep": &Steep, "Doubling": &Doubling, "MinQuiet": &MinQuiet, "Spread": &Spread, "Floor": &Floor, "Unsure": &Unsure, "Over": &Over, "Grow": &Grow, "Slack": &Slack, "Esc": &Esc, "Opt": &Opt, "TrialRefusals": &TrialRefusals, "Slower": &Slower}
+// settle sets the curve from a measure of the accepted rate.
+func (r *rate) settle(measured float64, f refusal, length float64, now time.Duration) {
+	refusedAt := cmp.Or(f.rate, r.limit) // zero if it queued elsewhere since before pacing began
+	if f.forced {                        // the pace is not all that is being sent
+		refusedAt = max(refusedAt, measured)
+	}
+	base := min(refusedAt, max(measured, min(r.floor, oneCut*refusedAt)))
+	cycles := min(1, max(minCycles, trust*length))
+	switch {
+	case r.progress >= risen:
+		base *= (1 - margin) * max(1, min(math.Pow(measured/r.measured, gain), math.Sqrt(refusedAt/measured)))
+	case length > longMeasure && r.base < r.measured:
+		base, cycles, r.sharedAt = base*(1-earlyMargin), sharedCycles, base
+	case measured < fell*r.sharedAt:
+		base, r.sharedAt = base*(1-earlyMargin), 0
+	default:
+		base, cycles = base*(1-earlyMargin), max(cycles, r.cycles)
+	}
+	r.set(base, cycles, now)
+	r.measured, r.next = measured, now+clock.Seconds(cushion/base)
+}

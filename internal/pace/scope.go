@@ -27,10 +27,12 @@ type scope struct {
 	rtt      time.Duration // how long a refusal takes to come back
 	recovery chan struct{} // closed at the next success, if anyone waits for one
 
-	rate   rate
-	hold   hold
-	quota  quota
-	budget budget
+	rate     rate
+	evidence evidence
+	descent  descent
+	hold     hold
+	quota    quota
+	budget   budget
 
 	refusedAt   time.Duration
 	refusedItem uint64
@@ -45,7 +47,7 @@ const (
 	// wideRoutes refused within wideWithin of one another mean one limit for the whole
 	// account. Fewer routes just share it as separate clients would.
 	wideRoutes = 8
-	wideWithin = 10 * time.Second
+	wideWithin = time.Minute
 	// failingMemory is roughly how many attempts scope.failing remembers.
 	failingMemory = 16
 )
@@ -142,10 +144,9 @@ func (p *Pacer) rescope(c *Call, s *scope, o *Outcome, now time.Duration) *scope
 	if item := c.item(); c.failures == 0 && c.Path != "" && o.Kind == Throttled && !o.Quota.spent() && !s.rate.paced() {
 		if _, split := p.scopes.Get(item, now); item == s.refusedItem && !split {
 			own := p.child(s, item, now)
-			own.rate, own.hold, own.rtt, own.served = s.rate, s.hold, s.rtt, s.served
+			own.hold, own.rtt, own.served = s.hold, s.rtt, s.served
 			own.hold.since = 0
-			own.rate.renumber()
-			s.hasItems, s.rate.evidence.score = true, 0
+			s.hasItems, s.evidence.score = true, 0
 			return own
 		}
 		s.refusedItem = item
@@ -153,9 +154,9 @@ func (p *Pacer) rescope(c *Call, s *scope, o *Outcome, now time.Duration) *scope
 	return s
 }
 
-// opens returns when the next attempt may go.
-func (s *scope) opens() time.Duration {
-	return max(s.rate.next, s.hold.opens(), s.quota.opens(s.inFlight, s.rtt))
+// opens returns when c may go, if it is next.
+func (s *scope) opens(c *Call) time.Duration {
+	return max(s.rate.nextFor(c), s.hold.opens(), s.quota.opens(s.inFlight, s.rtt))
 }
 
 // closedUntil is the part of opens that no answer under way is likely to bring forward.
@@ -166,17 +167,12 @@ func (s *scope) closedUntil() time.Duration {
 func (s *scope) admit(c *Call, now time.Duration) {
 	c.scope = s
 	s.inFlight++
-	if !c.ticket.forced {
-		s.rate.take(&c.ticket, s.rtt, now)
-	}
+	s.rate.take(&c.ticket, s.rtt, now)
 }
 
 func (s *scope) send(c *Call, now time.Duration) {
 	s.sent++
 	c.ticket.number, c.ticket.sent = s.sent, now
-	if c.ticket.forced {
- s.rate.cut = s.sent
-}
 	s.hold.sending(&c.ticket, s.rtt)
 }
 
@@ -195,7 +191,8 @@ func (s *scope) note(c *Call, o *Outcome, now time.Duration) {
 	failed := 1.0
 	if o.Kind == Served {
 		failed = 0
-		s.rate.served(t, s.sent, now)
+		s.rate.accepted(t, s.served+1, s.rtt, now)
+		s.evidence.accepted(t, s.sent, s.rate.paced())
 		for up := s; up != nil; up = up.parent {
 			up.served++
 			up.servedAt = now

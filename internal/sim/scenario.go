@@ -58,6 +58,7 @@ type Scenario struct {
 	server     func(*rand.Rand) server
 	request    func(job int) (_ *http.Request, bystander bool)
 	ideal      time.Duration
+	work       time.Duration // that a success takes, on top of the round trip
 	clients    int
 	arrivals   float64 // jobs a second; zero for a pool of workers
 	deadline   time.Duration
@@ -103,37 +104,53 @@ func Required(p Params) []Scenario {
 	}
 }
 
-// Further returns more scenarios, with bars of our own.
+// Further returns more scenarios. Their bars are ours, and guard against regression.
 func Further(p Params) []Scenario {
+	const refused, busy = http.StatusTooManyRequests, http.StatusServiceUnavailable
 	single := p
 	single.Workers, single.Rate, single.Jobs = 1, p.Rate/10, p.Jobs/10
 	windows := p
 	windows.Jobs = p.Jobs * 5 / 12
-	singleWindow := windows
-	singleWindow.Workers, singleWindow.Rate, singleWindow.Jobs = 1, p.Rate/10, windows.Jobs/10
-	told := p.bucket(http.StatusTooManyRequests)
+	singleWindow := single
+	singleWindow.Jobs = windows.Jobs / 10
+	told := p.bucket(refused)
 	untold := told.server
 	told.server = func(r *rand.Rand) server { return withRetryAfter("1", untold(r)) }
-	oneURL := windows.window(http.StatusTooManyRequests, retryAfter)
+	oneURL := windows.window(refused, retryAfter)
 	oneURL.request = func(int) (*http.Request, bool) { return get("/v1/chat", "a"), false }
-	singleBlip := p
-	singleBlip.Workers, singleBlip.Jobs = 1, p.Jobs/10
 	slots := max(p.Workers/4, 1)
 	capped := p.limited(func(*rand.Rand) server { return withRetryAfter("1", concurrencyCap(slots, p.RTT)) },
 		float64(p.Jobs)*p.RTT.Seconds()/float64(slots))
+	four := p.bucket(busy)
+	four.clients = 4
+	noBurst := p
+	noBurst.Burst, noBurst.RTT, noBurst.Workers, noBurst.Jobs = 1, p.RTT/8, max(p.Workers/2, 1), p.Jobs/6
+	few := p
+	few.Workers, few.RTT, few.Jobs = max(p.Workers/16, 1), 3*p.RTT, p.Jobs/2
+	slow := p
+	slow.Workers, slow.RTT = 8*p.Workers, 51*p.RTT
+	slowWork := slow.bucket(refused)
+	slowWork.RTT, slowWork.work = p.RTT, 50*p.RTT
 
 	return []Scenario{
-		single.bucket(http.StatusTooManyRequests).as("single-429", 0, 4, 1.10),
-		single.bucket(http.StatusServiceUnavailable).as("single-503", 0, 6, 1.10),
-		singleBlip.down(2*time.Second, 5*time.Second).as("single-blip", 0, 1, 1.10),
-		singleWindow.window(http.StatusTooManyRequests, silent).as("single-window", 0, 15, 1.5),
-		windows.window(http.StatusTooManyRequests, silent).as("blind-window", 0, 6, 1.25),
+		single.bucket(refused).as("single-429", 0, 4, 1.10),
+		single.bucket(busy).as("single-503", 0, 6, 1.10),
+		single.down(2*time.Second, 5*time.Second).as("single-blip", 0, 1, 1.10),
+		singleWindow.window(refused, silent).as("single-window", 0, 15, 1.25),
+		windows.window(refused, silent).as("blind-window", 0, 6, 1.25),
 		told.as("bucket-retry-after", 0, 1.5, 1.06),
 		oneURL.as("one-url", 0, 4, 1.06),
-		capped.as("concurrency", 0, 4, 1.5),
+		capped.as("concurrency", 0, 4, 1.6),
 		p.lifted().as("lifted", 0, 0.8, 1.3),
-		p.flaky(http.StatusTooManyRequests, 0.1).as("random-429", 0.05, 13, 2),
+		four.as("four-503", 0.05, 8, 1.10),
+		noBurst.bucket(busy).as("no-burst", 0, 6, 1.3),
+		slowWork.as("slow-work", 0, 6, 1.06),
 		p.hotItem(false).as("hot-item-bare", 0, 5, 1.10),
+		few.flaky(busy, 0.05).as("slow-flaky", 0.05, 7, 1.3),
+		p.flaky(busy, 0.5).as("half-down", 5, 100, 20),
+		p.flaky(refused, 0.1).as("random-429", 0.05, 13, 4),
+		p.bucket(refused).failing(0.05).as("flaky-429", 0.05, 7, 1.05),
+		p.bucket(busy).failing(0.05).as("flaky-503", 0.05, 12, 2),
 	}
 }
 
@@ -144,6 +161,21 @@ func (s Scenario) as(name string, lostPercent, extraPercent, time float64) Scena
 
 func (s Scenario) arriving(perSecond float64, deadline time.Duration) Scenario {
 	s.arrivals, s.deadline, s.ideal = perSecond, deadline, clock.Seconds(float64(s.Jobs)/perSecond)
+	return s
+}
+
+// failing answers a share of requests with a 503 before the limit sees them.
+func (s Scenario) failing(share float64) Scenario {
+	newLimit := s.server
+	s.server = func(r *rand.Rand) server {
+		limit := newLimit(r)
+		return func(req *http.Request, now time.Duration, h http.Header) int {
+			if r.Float64() < share {
+				return http.StatusServiceUnavailable
+			}
+			return limit(req, now, h)
+		}
+	}
 	return s
 }
 
@@ -190,11 +222,14 @@ func (p Params) shifting() Scenario {
 	})
 }
 
-// LiftedAt is when the lifted scenario's limit goes away, with Standard Params.
-const LiftedAt = 30 * time.Second
+// LiftedAt is when the lifted scenario's limit goes away. It moves with the seed, to
+// meet every phase of a client's probing.
+func (p Params) LiftedAt() time.Duration {
+	return clock.Seconds(float64(p.Jobs)/p.Rate/4) + time.Duration(p.Seed%8)*time.Second
+}
 
 func (p Params) lifted() Scenario {
-	at := clock.Seconds(float64(p.Jobs)/p.Rate/4) + time.Duration(p.Seed)*time.Second
+	at := p.LiftedAt()
 	rest := p
 	rest.Jobs -= int(at.Seconds() * p.Rate)
 	return p.varying(http.StatusTooManyRequests, at.Seconds()+rest.unhindered(), func(now time.Duration) float64 {

@@ -53,7 +53,7 @@ func (s Scenario) Median(t *testing.T, client Client) Result {
 // Run runs s once. The seed fixes the network and the server, not the client's jitter.
 func (s Scenario) Run(t *testing.T, client Client) (r Result) {
 	synctest.Test(t, func(*testing.T) {
-		net := &network{rtt: s.RTT, rand: rand.New(rand.NewPCG(s.Seed, 1)), start: time.Now()}
+		net := &network{rtt: s.RTT, work: s.work, rand: rand.New(rand.NewPCG(s.Seed, 1)), start: time.Now()}
 		net.server = s.server(net.rand)
 		clients := make([]http.RoundTripper, max(s.clients, 1))
 		for i := range clients {
@@ -121,6 +121,7 @@ func (s Scenario) do(client http.RoundTripper, req *http.Request) bool {
 // trip, give or take 20%, so requests overtake one another in both directions.
 type network struct {
 	rtt   time.Duration
+	work  time.Duration
 	start time.Time
 
 	mu            sync.Mutex
@@ -142,6 +143,8 @@ func (n *network) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp.StatusCode = n.server(req, now, resp.Header)
 	if n.sent = append(n.sent, now); resp.StatusCode != http.StatusOK {
 		n.refused = append(n.refused, now)
+	} else {
+		back += n.work
 	}
 	n.mu.Unlock()
 	if err := clock.Sleep(req.Context(), clock.Now()+back, nil); err != nil {
