@@ -151,14 +151,5 @@ func ended(ctx context.Context) error {
 			return context.DeadlineExceeded
 		}
 	}
-	return contextError(ctx)
-}
-
-// contextError matches both the error and the cause of a context that has ended.
-func contextError(ctx context.Context) error {
-	err, cause := ctx.Err(), context.Cause(ctx)
-	if cause == nil || errors.Is(err, cause) {
-		return err
-	}
-	return fmt.Errorf("%w: %w", err, cause)
+	return limit.ContextError(ctx)
 }

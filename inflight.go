@@ -8,6 +8,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/keyed"
+	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/queue"
 )
 
@@ -46,7 +47,7 @@ func (f *inFlight) acquire(ctx context.Context, key string, n int) (release func
 		return clock.Never
 	})
 	if !ok {
-		return nil, contextError(ctx)
+		return nil, limit.ContextError(ctx)
 	}
 	s.taken++
 	released := false

@@ -9,6 +9,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/pace"
 )
 
@@ -54,7 +55,7 @@ func (p *Policy) pacing(key string) pace.Call {
 func paceRefusal(ctx context.Context, err error) refusal {
 	switch {
 	case ctx.Err() != nil:
-		return refusal{error: contextError(ctx)}
+		return refusal{error: limit.ContextError(ctx)}
 	case errors.Is(err, context.DeadlineExceeded):
 		return refusal{error: err}
 	}

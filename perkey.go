@@ -88,7 +88,7 @@ func (k *keyedLimiter) KeepUntil() time.Duration {
 // with other keys, which may never let it recover, and outlives this one anyway.
 func keepFor(l RateLimiter, used time.Duration) time.Duration {
 	owes, keep := false, keepIdle
-	if isNil(l) {
+	if limit.IsNil(l) {
 		return keep
 	}
 	switch l := l.(type) {

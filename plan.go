@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
 	"strings"
 	"time"
 
@@ -31,7 +30,7 @@ type step struct {
 }
 
 func (p plan) add(l RateLimiter, key string) plan {
-	if isNil(l) {
+	if limit.IsNil(l) {
 		return p
 	}
 	switch l := l.(type) {
@@ -57,12 +56,6 @@ func (p plan) add(l RateLimiter, key string) plan {
 		}
 	}
 	return append(p, step{other: l})
-}
-
-// isNil also knows a nil pointer in an interface, as an optional limiter often is.
-func isNil(l RateLimiter) bool {
-	v := reflect.ValueOf(l)
-	return l == nil || v.Kind() == reflect.Pointer && v.IsNil()
 }
 
 // check refuses what is bound to be refused, before anything waits.
@@ -104,7 +97,7 @@ func waitOther(ctx context.Context, l RateLimiter, set *settings, key string, ma
 	case err == nil:
 		return nil
 	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
-		return contextError(ctx)
+		return limit.ContextError(ctx)
 	case strings.HasSuffix(err.Error(), "would exceed context deadline"): // x/time gives it no type
 		return fmt.Errorf("%w: %w", err, context.DeadlineExceeded)
 	}

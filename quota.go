@@ -103,7 +103,7 @@ func (s *quotaSteps) Check(context.Context) error {
 
 func (s *quotaSteps) Charge(ctx context.Context) (receipt int64, err error) {
 	if ctx.Err() != nil {
-		return 0, contextError(ctx)
+		return 0, limit.ContextError(ctx)
 	}
 	q := (*Quota)(s)
 	q.mu.Lock()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/limit"
 )
 
 // Do calls fn, and retries only the errors marked by [Retryable], [After] or
@@ -90,7 +91,7 @@ type refusal struct {
 // the instant by which it must start, if there is one.
 func (l *loop) run(ctx context.Context, attempt func(startBy time.Duration) error) error {
 	if ctx.Err() != nil {
-		return contextError(ctx)
+		return limit.ContextError(ctx)
 	}
 	if l.policy.MaxElapsed > 0 || l.policy.ResetAfter > 0 {
 		l.restart()
@@ -151,7 +152,7 @@ func (l *loop) backOff(ctx context.Context, err, previous error) error {
 		p.OnRetry(ctx, Event{Attempt: l.failures, Delay: delay, Err: err})
 	}
 	if clock.Sleep(ctx, wake, nil) != nil {
-		return l.stop(err, contextError(ctx), "")
+		return l.stop(err, limit.ContextError(ctx), "")
 	}
 	if l.startBy != 0 || p.ResetAfter > 0 {
 		if l.began = clock.Now(); l.startBy != 0 && l.began > l.startBy {

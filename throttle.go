@@ -31,7 +31,7 @@ func (m *MultiLimiter) Wait(ctx context.Context) error { return waitAll(ctx, m) 
 
 func waitAll(ctx context.Context, l RateLimiter) error {
 	if ctx.Err() != nil {
-		return contextError(ctx)
+		return limit.ContextError(ctx)
 	}
 	var room [planRoom]step
 	s := settingsOf(ctx)

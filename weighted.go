@@ -112,7 +112,7 @@ func (w *Weighted) await(ctx context.Context, c *charge) error {
 		return w.refill(now, c.tokens)
 	})
 	if !ok {
-		return contextError(ctx)
+		return limit.ContextError(ctx)
 	}
 	c.number, w.taken = w.debit(c.tokens), now
 	if c.estimated {
