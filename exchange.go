@@ -74,7 +74,9 @@ func (x *exchange) configure() {
 	x.policy.fillDefaults()
 	x.repeatable = idempotent(x.req) || x.Idempotent != nil && x.Idempotent(x.req)
 	if !x.DisablePacing {
-		x.pace = &cmp.Or(x.policy.Pacer, &x.pacer).state
+		if x.pace = &x.pacer.state; x.policy.Pacer != nil {
+			x.pace = &x.policy.Pacer.state
+		}
 		x.call = x.policy.pacing(x.settings.key)
 		x.call.Queues = x.Limiter != nil || x.MaxInFlight > 0
 		describe(&x.call, x.req)
@@ -114,7 +116,7 @@ func (x *exchange) try(ctx context.Context, startBy time.Duration) error {
 		attempt.OnEnd, x.freeSlot = func() { stop(); free() }, nil
 	}
 	x.attempt, x.resp, x.status = attempt, nil, nil
-	if x.resp, err = x.send(); isEOF(err) {
+	if x.resp, err = x.send(); err != nil && isEOF(err) {
 		err = hangUp{err}
 	}
 	return x.judge(ctx, err)

@@ -24,10 +24,11 @@ func describe(c *pace.Call, req *http.Request) {
 
 // routeOf returns the first segment of path that is not "api" or a version.
 func routeOf(path string) string {
-	for path != "" {
-		var segment string
-		segment, path, _ = strings.Cut(path, "/")
-		if segment != "" && segment != "api" && !isVersion(segment) {
+	for start, end := 0, 0; start < len(path); start = end + 1 {
+		for end = start; end < len(path) && path[end] != '/'; { // segments are too short for strings.Cut to pay
+			end++
+		}
+		if segment := path[start:end]; segment != "" && segment != "api" && !isVersion(segment) {
 			return segment
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -24,11 +25,24 @@ func (r *reader) get(canonicalName string) string {
 	return ""
 }
 
+type date struct {
+	text string
+	time time.Time
+}
+
+// lastDate spares parsing a Date, which stays the same for a second.
+var lastDate atomic.Pointer[date]
+
 // serverNow returns the time by the server's clock, so that skew cancels out.
 func (r *reader) serverNow() time.Time {
 	if r.date.IsZero() {
-		var ok bool
-		if r.date, ok = timestamp(r.get("Date")); !ok {
+		text := r.get("Date")
+		if last := lastDate.Load(); last != nil && last.text == text {
+			r.date = last.time
+		} else if t, ok := timestamp(text); ok {
+			r.date = t
+			lastDate.Store(&date{text, t})
+		} else {
 			r.date = r.now()
 		}
 	}
@@ -102,13 +116,20 @@ func (r *reader) reset(value string) (_ time.Duration, absolute bool) {
 // number reads digits with an optional fraction. ParseFloat alone would also take
 // signs, exponents, NaN and hexadecimal.
 func number(value string) float64 {
-	for i := range len(value) {
-		if c := value[i]; (c < '0' || c > '9') && c != '.' {
+	whole, simple := int64(0), len(value) <= 15 // few enough digits to be exact
+	for _, c := range []byte(value) {
+		if c == '.' {
+			simple = false
+		} else if c < '0' || c > '9' {
 			return Absent
 		}
+		whole = 10*whole + int64(c-'0')
 	}
 	if value == "" {
 		return Absent
+	}
+	if simple {
+		return float64(whole)
 	}
 	n, err := strconv.ParseFloat(value, 64)
 	if err != nil && n == 0 { // too many digits give +Inf, which callers saturate
