@@ -65,6 +65,9 @@ func (s *scope) slowDown(f refusal, c *Call, now time.Duration) {
 	if !futile {
 		return
 	}
+	if f.kind == Throttled {
+		noise = min(noise, throttledNoise)
+	}
 	e.score, e.noise, e.maxNoise = 0, noise, 1.5*noise
 	if d.flooded && noise < noiseUnderLimit { // there is a limit as well
 		r.set(math.Sqrt(d.from*r.base), minCycles, now)
@@ -95,9 +98,9 @@ const (
 	tolerated = 0.05
 	// noiseMemory is roughly how many attempts the share of noise remembers.
 	noiseMemory = 300
-	// While pacing, no more than this is put down to noise. Clients that share a limit
-	// would otherwise take each other's refusals for it, and outbid one another.
-	noiseUnderLimit = 0.08
+	// While pacing, and of 429s, no more than this is put down to noise. Clients that share
+	// a limit would otherwise take each other's refusals for it, and outbid one another.
+	noiseUnderLimit, throttledNoise = 0.08, 0.13
 	// Fewer successes than this among the first refusals make a flood.
 	floodServed = 15
 )

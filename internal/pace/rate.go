@@ -23,6 +23,7 @@ type rate struct {
 	base, cycles, progress float64
 
 	measured float64 // the last measure of the accepted rate
+	ceiling  float64 // the last rate that was refused before the curve had risen
 	sharedAt float64 // the rate when another client was last noticed
 	floor    float64 // the least that the next measure can set
 	mark     ticket  // where the next measure starts
@@ -50,16 +51,18 @@ const (
 	// Pacing ends when it allows this many times what is asked of it.
 	unused = 1000
 
-	// A measure is trusted for this many times its length, within minCycles and one cycle.
-	trust, minCycles = 18, 0.14
+	// A measure is trusted for this many times its length, within minCycles and one cycle,
+	// or firstCycles for the first.
+	trust, minCycles, firstCycles = 18, 0.14, 0.3
 	// A refusal before the curve has risen was not of our making, and calls for more
 	// room than one that we provoked.
 	risen, margin, earlyMargin = 0.87, 0.008, 0.02
 	// If it also ends a long measure, another client is probing, and all probe less
 	// often. If the rate then falls by half, it was the limit that fell.
 	longMeasure, sharedCycles, fell = 0.2, 3.5, 0.45
-	// A bucket that overflowed makes a measure too low, so its growth is raised to this power.
-	gain = 5
+	// A measure may be too low if it is this far under any refused rate, or if it has
+	// grown. Its growth is then raised to this power.
+	roomToTry, gain = 1.2, 5
 	// One refusal, which may be chance, leaves at least this share of the rate. Any
 	// number in a row leave deepestCut, or two a second, so that speed returns soon after an incident.
 	oneCut, deepestCut = 0.65, 1.0 / 16
@@ -173,9 +176,12 @@ func (r *rate) settle(measured float64, f refusal, length float64, now time.Dura
 	}
 	base := min(refusedAt, max(measured, min(r.floor, oneCut*refusedAt)))
 	cycles := min(1, max(minCycles, trust*length))
+	if r.measured == 0 {
+		cycles = min(cycles, firstCycles)
+	}
 	switch {
 	case r.progress >= risen:
-		base *= (1 - margin) * max(1, min(math.Pow(measured/r.measured, gain), math.Sqrt(refusedAt/measured)))
+		base *= (1 - margin) * r.overflow(measured, refusedAt)
 	case length > longMeasure && r.base < r.measured:
 		base, cycles, r.sharedAt = base*(1-earlyMargin), sharedCycles, base
 	case measured < fell*r.sharedAt:
@@ -183,6 +189,18 @@ func (r *rate) settle(measured float64, f refusal, length float64, now time.Dura
 	default:
 		base, cycles = base*(1-earlyMargin), max(cycles, r.cycles)
 	}
+	if r.progress < risen {
+		r.ceiling = refusedAt
+	}
 	r.set(base, cycles, now)
 	r.measured, r.next = measured, now+clock.Seconds(cushion/base)
+}
+
+// overflow returns the factor by which a measure may be too low, because the bucket
+// was full for part of it. It goes at most halfway to a rate that was refused.
+func (r *rate) overflow(measured, refusedAt float64) float64 {
+	if room := min(refusedAt, cmp.Or(r.ceiling, refusedAt)) / measured; room > roomToTry {
+		return math.Sqrt(room)
+	}
+	return max(1, min(math.Pow(measured/r.measured, gain), math.Sqrt(refusedAt/measured)))
 }
