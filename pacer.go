@@ -72,8 +72,10 @@ func outcomeOf(err error) pace.Outcome {
 	if f.status != nil {
 		signal := f.status.signal()
 		o = responseOutcome(f.status.StatusCode, &signal)
-	} else if f.final {
+	} else if errors.Is(err, ErrQuotaExceeded) {
 		return pace.Outcome{Kind: pace.Unknown}
+	} else if f.final { // like a 404
+		return pace.Outcome{Kind: pace.Served}
 	}
 	if f.throttled || f.retryable && f.after > 0 {
 		o.Kind, o.Delay = pace.Throttled, max(f.after, 0)

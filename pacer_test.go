@@ -51,7 +51,7 @@ func TestPaceCorrectsAGenerousLimiter(t *testing.T) {
 		}
 		got := sim.Named("blind-429", sim.Standard).Median(t, client)
 		t.Log(limit, got)
-		paceWant(t, got, sim.Result{Extra: 0.025, Time: 1.05})
+		paceWant(t, got, sim.Result{Extra: 0.01, Time: 1.04})
 	}
 }
 
@@ -302,6 +302,176 @@ func TestSpeedReturnsAfterLongRefusal(t *testing.T) {
 			// A call's last attempt may be spared for a minute.
 			if n := api.between(to+89*time.Second, to+90*time.Second); n < 75 {
 				t.Errorf("%d requests a second, of a possible 80, 90s after the end", n)
+			}
+		})
+	}
+}
+
+// paceBatch makes jobs requests from a pool of workers, and returns the time taken.
+func paceBatch(t *testing.T, rt http.RoundTripper, workers, jobs int, url func(int) string) time.Duration {
+	t.Helper()
+	start := time.Now()
+	var taken, lost atomic.Int32
+	var wg sync.WaitGroup
+	for range workers {
+		wg.Go(func() {
+			for job := int(taken.Add(1)); job <= jobs; job = int(taken.Add(1)) {
+				if status, _ := paceGet(t.Context(), rt, url(job), "a"); status != http.StatusOK {
+					lost.Add(1)
+				}
+			}
+		})
+	}
+	if wg.Wait(); lost.Load() > 0 {
+		t.Errorf("lost %d of %d", lost.Load(), jobs)
+	}
+	return time.Since(start)
+}
+
+// paceBucket refuses with status, and those headers, above a rate.
+func paceBucket(perSecond rate.Limit, status int, pairs ...string) *paceAPI {
+	bucket := rate.NewLimiter(perSecond, 10)
+	return newPaceAPI(func(*http.Request, time.Duration) (int, []string) {
+		if bucket.Allow() {
+			return http.StatusOK, nil
+		}
+		return status, pairs
+	})
+}
+
+func TestBatchLosesNothing(t *testing.T) {
+	loopRun(t, "only refusals give a quota", func(t *testing.T) {
+		api := paceBucket(10, http.StatusTooManyRequests, "X-RateLimit-Remaining", "0", "Retry-After", "1")
+		paceBatch(t, paceDefault(api), 100, 300, paceItem)
+	})
+	loopRun(t, "already queued in a limiter", func(t *testing.T) {
+		paceBatch(t, retry.Custom(paceBucket(50, http.StatusServiceUnavailable), rate.NewLimiter(100, 1)), 1000, 1000, paceItem)
+	})
+	loopRun(t, "a tiny Base", func(t *testing.T) {
+		rt := &retry.Transport{Transport: paceBucket(50, http.StatusTooManyRequests), Policy: retry.Policy{Base: time.Microsecond}}
+		paceBatch(t, rt, 32, 500, paceItem)
+	})
+}
+
+func TestOldOrAbsentQuotaSlowsNothing(t *testing.T) {
+	loopRun(t, "absent", func(t *testing.T) {
+		api := newPaceAPI(func(_ *http.Request, now time.Duration) (int, []string) {
+			if now > 0 {
+				return http.StatusOK, nil
+			}
+			return http.StatusOK, []string{"X-RateLimit-Remaining", "5", "X-RateLimit-Reset", "60"}
+		})
+		if took := paceBatch(t, paceDefault(api), 1, 100, paceItem); took != 100*paceRTT {
+			t.Errorf("took %v", took)
+		}
+	})
+	loopRun(t, "older than its window", func(t *testing.T) {
+		api := newPaceAPI(func(*http.Request, time.Duration) (int, []string) {
+			return http.StatusOK, []string{"X-RateLimit-Remaining", "5", "X-RateLimit-Reset", "1"}
+		})
+		slow := httpFunc(func(req *http.Request) (*http.Response, error) {
+			defer time.Sleep(5 * time.Second)
+			return api.RoundTrip(req)
+		})
+		if took := paceBatch(t, paceDefault(slow), 20, 100, paceItem); took != 5*(5*time.Second+paceRTT) {
+			t.Errorf("took %v", took)
+		}
+	})
+}
+
+func TestBlipDoesNotTieRoutesTogether(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		rt := paceDefault(newPaceAPI(func(req *http.Request, now time.Duration) (int, []string) {
+			if req.URL.Path == "/search" {
+				return http.StatusOK, []string{"X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "60"}
+			}
+			if now == 0 {
+				return http.StatusServiceUnavailable, nil
+			}
+			return http.StatusOK, nil
+		}))
+		route := func(i int) string { return "https://api.example/r" + strconv.Itoa(i%10) }
+		paceBatch(t, rt, 10, 100, route)
+		time.Sleep(time.Minute)
+		paceGet(t.Context(), rt, "https://api.example/search", "a")
+		if took := paceBatch(t, rt, 10, 100, route); took != 10*paceRTT {
+			t.Errorf("the other routes took %v", took)
+		}
+	})
+}
+
+func TestSlowProbeCostsAtMostHalfADeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newPaceAPI(paceClosedUntil(30 * time.Second))
+		rt := &retry.Transport{MaxInFlight: 100, Policy: retry.Policy{MaxAttempts: 1}}
+		rt.Transport = httpFunc(func(req *http.Request) (*http.Response, error) {
+			if req.URL.RawQuery == "slow" {
+				time.Sleep(3 * time.Second)
+			}
+			return api.RoundTrip(req)
+		})
+		paceGet(t.Context(), rt, paceItem(0), "a")
+		var probe sync.WaitGroup
+		defer probe.Wait()
+		probe.Go(func() { paceGet(t.Context(), rt, paceItem(1)+"?slow", "a") })
+		synctest.Wait()
+		status, took := paceGet(limiterTimeout(t.Context(), t, 900*time.Millisecond), rt, paceItem(2), "a")
+		if status == 0 || took != 450*time.Millisecond+paceRTT {
+			t.Errorf("got %d after %v", status, took)
+		}
+	})
+}
+
+func TestLongResetOutlastsIdleness(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newPaceAPI(func(*http.Request, time.Duration) (int, []string) {
+			return http.StatusOK, []string{"X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "3600"}
+		})
+		rt := &retry.Transport{Transport: api, Policy: retry.Policy{MaxRetryAfter: 2 * time.Hour}}
+		paceGet(t.Context(), rt, paceItem(0), "a")
+		time.Sleep(10 * time.Minute)
+		if _, took := paceGet(t.Context(), rt, paceItem(1), "a"); took != 50*time.Minute+paceRTT {
+			t.Errorf("took %v", took)
+		}
+	})
+}
+
+func TestToldRetryDoesNotQueueBehindAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		closed := paceClosedUntil(time.Minute + 2*time.Second)
+		rt := paceDefault(newPaceAPI(func(req *http.Request, now time.Duration) (int, []string) {
+			if req.Header.Get("Authorization") == "down" {
+				return http.StatusInternalServerError, nil
+			}
+			return closed(req, now)
+		}))
+		stubborn := retry.WithPolicy(limiterCancelIn(t.Context(), 2*time.Minute), retry.Policy{MaxAttempts: retry.Unlimited})
+		var others sync.WaitGroup
+		defer others.Wait()
+		for i := range 100 {
+			others.Go(func() { paceGet(stubborn, rt, paceItem(i), "down") })
+		}
+		time.Sleep(time.Minute)
+		if status, took := paceGet(t.Context(), rt, paceItem(0), "a"); status != http.StatusOK || took > 3*time.Second {
+			t.Errorf("got %d after %v", status, took)
+		}
+	})
+}
+
+func TestAnyAnswerEndsAStall(t *testing.T) {
+	for name, answer := range map[string]error{"plain": errLoop, "unretryable": retry.Unretryable(errLoop)} {
+		loopRun(t, name, func(t *testing.T) {
+			p, start := retry.Policy{Pacer: new(retry.Pacer), MaxAttempts: 1}, time.Now()
+			for i := range 1000 {
+				_ = retry.Do(t.Context(), p, func() error {
+					if time.Sleep(paceRTT); i < 2 {
+						return retry.After(time.Second, errLoop)
+					}
+					return answer
+				})
+			}
+			if took := time.Since(start); took > 15*time.Second {
+				t.Errorf("10s of calls took %v", took)
 			}
 		})
 	}

@@ -51,11 +51,11 @@ func (b *budget) opens(now time.Duration) time.Duration {
 	return now + clock.Seconds(max(0, b.spent+1-reserve)*b.trickle.Seconds())
 }
 
-// awaitBudget makes a retry pay, unless the pace already holds it to a limit.
+// awaitBudget makes a retry pay, unless the pace or the server already holds it to a limit.
 func (p *Pacer) awaitBudget(ctx context.Context, c *Call, now, startBy time.Duration) (time.Duration, error) {
 	free := func(now time.Duration) bool {
 		s := p.scopeOf(c, now)
-		return s.failing < healthy || s.rate.paced() && c.last >= s.rate.kind || c.last == Throttled && s.quota.known
+		return s.failing < healthy || s.rate.paced() && c.last >= s.rate.kind || c.last == Throttled && (c.told || s.quota.known)
 	}
 	if free(now) {
 		return now, nil
@@ -72,7 +72,7 @@ func (p *Pacer) awaitBudget(ctx context.Context, c *Call, now, startBy time.Dura
 	if c.MaxBudgetWait != clock.Never {
 		c.MaxBudgetWait -= now - began
 	}
-	if !ok {
+	if !ok && !free(now) {
 		return now, tooLong
 	}
 	if c.paid = !free(now); c.paid {

@@ -38,7 +38,7 @@ func (s *scope) learn(f refusal, c *Call, now time.Duration) {
 func (s *scope) startPacing(f refusal, c *Call, now time.Duration) {
 	r, e := &s.rate, &s.evidence
 	began := e.since - s.rtt
-	r.start(f, max(leastGuess, 1/c.Base.Seconds(), float64(e.served)/seconds(now-began)), began, now)
+	r.start(f, max(leastGuess, min(1/c.Base.Seconds(), 10*leastGuess), float64(e.served)/seconds(now-began)), began, now)
 	if f.told { // every caller may be waiting, with none left to confirm the hold
 		r.stall = told
 	} else if e.served == 0 && now-e.since > 2*s.rtt {

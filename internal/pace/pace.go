@@ -58,7 +58,7 @@ type Call struct {
 	firstFailedAt, failedAt time.Duration
 	waited                  time.Duration // for the pace, by this attempt
 	told                    bool          // the last refusal said how long to wait
-	bounced                 bool          // Leave sent this attempt back
+	bounces                 int           // how often Leave sent this attempt back
 	paid                    bool          // this attempt has spent budget
 	scope                   *scope        // set from Wait until Done
 	ticket                  ticket
@@ -70,6 +70,7 @@ type ticket struct {
 	number uint64
 	sent   time.Duration
 	rate   float64 // at which attempts were going, if paced
+	single bool    // it was let through a stall
 	probe  bool    // it tests a hold
 	forced bool    // it ran out of patience and went ahead of the pace
 }
@@ -91,7 +92,7 @@ func (p *Pacer) Wait(ctx context.Context, c *Call, startBy time.Duration) error 
 	now := clock.Now()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c.failures > 0 && !c.bounced {
+	if c.failures > 0 && c.bounces == 0 {
 		var err error
 		if now, err = p.awaitBudget(ctx, c, p.awaitRecovery(ctx, c, now, startBy), startBy); err != nil {
 			return err
@@ -122,8 +123,8 @@ func (c *Call) patience(ctx context.Context, now, startBy, wait time.Duration, r
 	if startBy != 0 {
 		wait = min(wait, startBy-now)
 	}
-	if left := clock.Left(ctx); left != clock.Never && left/2 < wait {
-		wait, reason = left/2, limit.ErrDeadline
+	if left := clock.Left(ctx); left != clock.Never && (left-c.waited)/2 < wait { // half of what there was
+		wait, reason = (left-c.waited)/2, limit.ErrDeadline
 	}
 	return clock.Add(now, max(0, wait)), reason
 }
@@ -155,6 +156,9 @@ func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy t
 	}
 }
 
+// maxBounces is how often an attempt is sent back for the rate alone.
+const maxBounces = 3
+
 // Leave reports whether an attempt that queued elsewhere may still go. If it may
 // not, the caller starts again with Wait.
 func (p *Pacer) Leave(ctx context.Context, c *Call, startBy time.Duration) bool {
@@ -163,9 +167,10 @@ func (p *Pacer) Leave(ctx context.Context, c *Call, startBy time.Duration) bool 
 	defer p.mu.Unlock()
 	s := p.scopeOf(c, now)
 	c.scope.release(c)
-	if held := max(s.hold.opens(), s.quota.spentUntil()); held > now {
+	held := max(s.hold.opens(), s.quota.spentUntil()) > now
+	if held || c.bounces < maxBounces && !s.rate.leave(&c.ticket, now) {
 		if until, _ := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue); until > now && s.closedUntil() <= until || c.failures > 0 {
-			c.bounced = true
+			c.bounces++
 			return false
 		}
 	}
@@ -194,7 +199,7 @@ func (p *Pacer) Done(c *Call, o *Outcome) (hold time.Duration) {
 		c.firstFailedAt = now
 	}
 	c.last, c.failedAt, c.told = o.Kind, now, o.Delay > 0
-	c.waited, c.bounced, c.paid = 0, false, false
+	c.waited, c.bounces, c.paid = 0, 0, false
 	return hold
 }
 
@@ -212,10 +217,13 @@ func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.D
 		s, t.number = moved, 0
 		s.quota.update(o.Quota, t, s.sent, now)
 	}
+	wasPaced := s.rate.paced()
 	if o.Quota.spent() { // the server has explained itself
+		if !s.announces { // but will not warn us next time
+			s.learn(refusal{ticket: t, latest: s.sent, kind: o.Kind, confirmed: true, told: true}, c, now)
+		}
 		return s.quota.spentUntil() - now
 	}
-	wasPaced := s.rate.paced()
 	// A retry that is refused while others are served may be its own item's trouble.
 	if retry && s.servedAt > c.failedAt && !wasPaced && o.Kind == Throttled {
 		return 0

@@ -32,7 +32,10 @@ func (q *quota) update(announced Quota, t ticket, latest uint64, now time.Durati
 	newer := !q.known || t.number > q.since
 	if announced.Reset == 0 {
 		q.known = q.known && (!newer || now < q.resetAt && !t.forced)
-		q.remaining = max(0, q.remaining-1)
+		return
+	}
+	if announced.Remaining > 0 && announced.Refill == 0 && announced.Reset < now-t.sent { // its window may be over
+		q.known = q.known && !newer
 		return
 	}
 	// Of two answers that overlapped, the lower was counted later, unless it took so

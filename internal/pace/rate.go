@@ -16,7 +16,8 @@ import (
 type rate struct {
 	limit         float64 // attempts a second; zero when not pacing
 	next, takenAt time.Duration
-	kind          Kind // of the refusals that it answers to
+	nextOut       time.Duration // for leave
+	kind          Kind          // of the refusals that it answers to
 
 	// limit follows a curve that stays near base until progress, which takes this
 	// many cycles to get there, reaches 1.
@@ -40,6 +41,8 @@ const (
 	// A cycle lasts this long or this many attempts, whichever is more. Its one refusal
 	// then costs under 2%, and a lifted limit is left behind within ten seconds.
 	cycleSeconds, cycleAttempts = 7, 66
+	// Time beyond this many gaps is idle, and ages a measure with no attempts.
+	idleGaps = 10
 	// The curve is base × exp(rise × progress^steepness), which meets a known limit
 	// gently. At the knee it is a quarter up, so the limit has moved, and it is let go.
 	rise, steepness, knee = 0.04, 9, 1.22
@@ -105,7 +108,7 @@ func (r *rate) take(t *ticket, rtt, now time.Duration) {
 	elapsed := (now - r.takenAt).Seconds()
 	r.takenAt, t.rate = now, r.limit
 	if r.stall != flowing {
-		if !t.forced { // the next waits for this one's refusal
+		if t.single = true; !t.forced { // the next waits for this one's refusal
 			r.next = now + max(rtt*3/2, clock.Seconds(1/r.limit))
 		}
 		return
@@ -115,14 +118,32 @@ func (r *rate) take(t *ticket, rtt, now time.Duration) {
 		doubling /= firstHaste
 	}
 	r.limit *= min(maxStep, math.Exp2(elapsed/doubling))
-	if r.progress += inCycles(1, elapsed) / r.cycles; r.progress < knee {
+	idle := elapsed - idleGaps/r.limit
+	if r.progress += max(inCycles(1, elapsed), idle/cycleSeconds) / r.cycles; r.progress < knee {
 		r.limit = min(r.limit, r.base*math.Exp(rise*math.Pow(r.progress, steepness)))
 	}
-	if r.progress > 1 && r.limit*elapsed > unused {
+	if r.limit > 2*r.base && r.limit*elapsed > unused {
 		*r = rate{}
 	} else if !t.forced {
 		r.next = max(r.next, now-timerSlack) + clock.Seconds(1/r.limit)
 	}
+}
+
+// leave applies the limit again to an attempt that has queued elsewhere since take.
+// That queue may release faster, and may have filled before the limit fell.
+func (r *rate) leave(t *ticket, now time.Duration) bool {
+	if !r.paced() || t.forced {
+		return true
+	}
+	if r.stall != flowing {
+		return t.single
+	}
+	gap := clock.Seconds(1 / r.limit)
+	if r.nextOut-now > cushion*gap+timerSlack {
+		return false
+	}
+	t.rate, r.nextOut = r.limit, max(r.nextOut, now)+gap
+	return true
 }
 
 // nextFor is next for a call. One that has failed twice waits an extra gap, and each

@@ -34,6 +34,8 @@ type scope struct {
 	quota    quota
 	budget   budget
 
+	announces bool // successes carry a quota
+
 	refusedAt   time.Duration
 	refusedItem uint64
 	hasItems    bool
@@ -48,6 +50,8 @@ const (
 	// account. Fewer routes just share it as separate clients would.
 	wideRoutes = 8
 	wideWithin = time.Minute
+	// wideOnTrial is how long 503s, which may be a blip, have to show such a limit.
+	wideOnTrial = 5 * time.Second
 	// failingMemory is roughly how many attempts scope.failing remembers.
 	failingMemory = 16
 )
@@ -57,7 +61,7 @@ func (s *scope) KeepUntil() time.Duration {
 	if s.inFlight > 0 || s.waiters.Len() > 0 || s.budget.waiters.Len() > 0 {
 		return clock.Never
 	}
-	return s.used + forgetAfter
+	return max(s.used+forgetAfter, min(s.closedUntil(), s.used+24*time.Hour))
 }
 
 // Scopes are known only by hash, so no credential or URL is kept.
@@ -133,7 +137,11 @@ func (p *Pacer) rescope(c *Call, s *scope, o *Outcome, now time.Duration) *scope
 		account.spread++
 	}
 	if s == account || account.spread >= wideRoutes {
-		account.wideUntil = now + forgetAfter
+		wideFor := forgetAfter
+		if o.Kind == Busy && !account.rate.paced() {
+			wideFor = wideOnTrial
+		}
+		account.wideUntil = max(account.wideUntil, now+wideFor)
 	}
 	if s == account || now-s.refusedAt > wideWithin {
 		account.refusedAt = now
@@ -188,10 +196,13 @@ func (s *scope) note(c *Call, o *Outcome, now time.Duration) {
 	if o.Quota.Reset > 0 || s.quota.known {
 		s.quota.update(o.Quota, t, s.sent, now)
 	}
+	if o.Kind < Busy { // even a failure got past the limit
+		s.rate.accepted(t, s.served+1, s.rtt, now)
+	}
 	failed := 1.0
 	if o.Kind == Served {
 		failed = 0
-		s.rate.accepted(t, s.served+1, s.rtt, now)
+		s.announces = s.announces || o.Quota.Reset > 0
 		s.evidence.accepted(t, s.sent, s.rate.paced())
 		for up := s; up != nil; up = up.parent {
 			up.served++

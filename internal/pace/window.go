@@ -27,11 +27,11 @@ const (
 	// A large window that says when it ends is cheap to overrun, at a few refusals.
 	// It is spent a quarter faster than it renews, or as fast as wastes 0.5% of it.
 	largeWindow, windowHaste, windowWaste = 100, 1.25, 0.005
-	// A window's rate is kept for a whole window, up to about a minute.
+	// The rate of a window that says when it ends is kept for a whole window, up to about a minute.
 	windowCycles = 10
 )
 
-// accepted takes in a success, of total in the scope. If that ends a stall, the run
+// accepted takes in an attempt that was not refused, of total in the scope. If that ends a stall, the run
 // and the stall together were one window, which gives the rate.
 func (r *rate) accepted(t ticket, total int, rtt, now time.Duration) {
 	if t.number <= r.cut {
@@ -58,8 +58,12 @@ func (r *rate) accepted(t ticket, total int, rtt, now time.Duration) {
 		base = max(base*windowHaste, windowWaste*allowance/seconds(rtt))
 	}
 	cycles := minCycles
-	if base >= r.floor {
-		cycles = max(minCycles, min(windowCycles, inCycles(base*window, window)))
+	switch length := inCycles(base*window, window); {
+	case base < r.floor:
+	case r.stall == told:
+		cycles = max(cycles, min(length, windowCycles))
+	case !r.run.first: // it may have been an incident, and no window
+		cycles = max(cycles, min(length, 1))
 	}
 	r.set(max(base, r.floor), cycles, now)
 	if r.run.first { // a count over the scope's whole life may be far too high
