@@ -65,16 +65,17 @@ func (s *scope) slowDown(f refusal, c *Call, now time.Duration) {
 	if !futile {
 		return
 	}
-	if f.kind == Throttled {
-		noise = min(noise, throttledNoise)
-	}
-	e.score, e.noise, e.maxNoise = 0, noise, 1.5*noise
-	if d.flooded && noise < noiseUnderLimit { // there is a limit as well
+	// Clients that share a limit can take each other's refusals for noise, and must not
+	// then outbid one another. So after a flood, a limit gets the benefit of the doubt.
+	slight := noise < noiseUnderLimit
+	if d.flooded && (slight || f.kind == Throttled) {
+		noise = min(noise, noiseUnderLimit)
 		r.set(math.Sqrt(d.from*r.base), minCycles, now)
-		*d = descent{flooded: true}
+		*d = descent{flooded: slight}
 	} else {
 		*r = rate{}
 	}
+	e.score, e.noise, e.maxNoise = 0, noise, 1.5*noise
 }
 
 // evidence tells the refusals that a limit causes from noise, which comes at any rate.
@@ -98,9 +99,8 @@ const (
 	tolerated = 0.05
 	// noiseMemory is roughly how many attempts the share of noise remembers.
 	noiseMemory = 300
-	// While pacing, and of 429s, no more than this is put down to noise. Clients that share
-	// a limit would otherwise take each other's refusals for it, and outbid one another.
-	noiseUnderLimit, throttledNoise = 0.08, 0.13
+	// While pacing, no more than this is put down to noise.
+	noiseUnderLimit = 0.08
 	// Fewer successes than this among the first refusals make a flood.
 	floodServed = 15
 )

@@ -225,7 +225,7 @@ func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.D
 		return s.quota.spentUntil() - now
 	}
 	// A retry that is refused while others are served may be its own item's trouble.
-	if retry && s.servedAt > c.failedAt && !wasPaced && o.Kind == Throttled {
+	if retry && s.servedAt > c.failedAt && !wasPaced && o.Kind == Throttled && !s.evidence.noisy() {
 		return 0
 	}
 	confirmed := o.Delay > 0 && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || wasPaced)

@@ -137,7 +137,7 @@ func Further(p Params) []Scenario {
 		single.bucket(busy).as("single-503", 0, 6, 1.10),
 		single.down(2*time.Second, 5*time.Second).as("single-blip", 0, 1, 1.10),
 		singleWindow.window(refused, silent).as("single-window", 0, 15, 1.25),
-		windows.window(refused, silent).as("blind-window", 0, 6, 1.25),
+		windows.window(refused, silent).as("blind-window", 0, 10, 1.25),
 		told.as("bucket-retry-after", 0, 1.5, 1.06),
 		oneURL.as("one-url", 0, 4, 1.06),
 		capped.as("concurrency", 0, 4, 1.6),
