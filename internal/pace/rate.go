@@ -40,7 +40,7 @@ type rate struct {
 const (
 	// A cycle lasts this long or this many attempts, whichever is more. Its one refusal
 	// then costs under 2%, and a lifted limit is left behind within ten seconds.
-	cycleSeconds, cycleAttempts = 7, 66
+	cycleSeconds, cycleAttempts = 7.2, 70
 	// Time beyond this many gaps is idle, and ages a measure with no attempts.
 	idleGaps = 10
 	// The curve is base × exp(rise × progress^steepness), which meets a known limit
@@ -50,19 +50,18 @@ const (
 	// and several attempts.
 	doublingTrips, doublingSeconds, maxStep = 5.5, 0.05, 1.25
 	// Until the first measure it starts at no less than this, and doubles this much sooner.
-	leastGuess, firstHaste = 10, 1.5
+	leastGuess, firstHaste = 10, 1.2
 	// Pacing ends when it allows this many times what is asked of it.
 	unused = 1000
 
 	// A measure is trusted for this many times its length, within minCycles and one cycle,
 	// or firstCycles for the first.
-	trust, minCycles, firstCycles = 18, 0.14, 0.3
-	// A refusal before the curve has risen was not of our making, and calls for more
-	// room than one that we provoked.
-	risen, margin, earlyMargin = 0.87, 0.008, 0.02
-	// If it also ends a long measure, another client is probing, and all probe less
-	// often. If the rate then falls by half, it was the limit that fell.
-	longMeasure, sharedCycles, fell = 0.2, 3.5, 0.45
+	trust, minCycles, firstCycles = 28, 0.18, 0.3
+	// The base is this far under the measure.
+	margin = 0.012
+	// A refusal that ends a long measure before the curve has risen shows another client
+	// probing, and all probe less often. If the rate then halves, it was the limit that fell.
+	longMeasure, sharedCycles, fell = 0.13, 3.8, 0.45
 	// A measure may be too low if it is this far under any refused rate, or if it has
 	// grown. Its growth is then raised to this power.
 	roomToTry, gain = 1.2, 5
@@ -70,7 +69,7 @@ const (
 	// number in a row leave deepestCut, or two a second, so that speed returns soon after an incident.
 	oneCut, deepestCut = 0.65, 1.0 / 16
 	// After a cut the bucket gets this many tokens in hand, to absorb network jitter.
-	cushion = 2
+	cushion = 3
 
 	// timerSlack is how late a timer may fire and have its lost time made up.
 	timerSlack = 2 * time.Millisecond
@@ -201,19 +200,19 @@ func (r *rate) settle(measured float64, f refusal, length float64, now time.Dura
 		cycles = min(cycles, firstCycles)
 	}
 	switch {
-	case r.progress >= risen:
-		base *= (1 - margin) * r.overflow(measured, refusedAt)
+	case r.progress >= 1: // we provoked it
+		base *= r.overflow(measured, refusedAt)
 	case length > longMeasure && r.base < r.measured:
-		base, cycles, r.sharedAt = base*(1-earlyMargin), sharedCycles, base
+		cycles, r.sharedAt = sharedCycles, base
 	case measured < fell*r.sharedAt:
-		base, r.sharedAt = base*(1-earlyMargin), 0
-	default:
-		base, cycles = base*(1-earlyMargin), max(cycles, r.cycles)
+		r.sharedAt = 0
+	default: // the base was too high
+		cycles = max(cycles, r.cycles)
 	}
-	if r.progress < risen {
+	if r.progress < 1 {
 		r.ceiling = refusedAt
 	}
-	r.set(base, cycles, now)
+	r.set(base*(1-margin), cycles, now)
 	r.measured, r.next = measured, now+clock.Seconds(cushion/base)
 }
 
