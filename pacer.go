@@ -69,12 +69,13 @@ func outcomeOf(err error) pace.Outcome {
 	}
 	f := inspect(err)
 	o := pace.Outcome{Kind: pace.Failed}
-	if f.status != nil {
+	switch {
+	case f.status != nil:
 		signal := f.status.signal()
 		o = responseOutcome(f.status.StatusCode, &signal)
-	} else if errors.Is(err, ErrQuotaExceeded) {
+	case errors.Is(err, ErrQuotaExceeded):
 		return pace.Outcome{Kind: pace.Unknown}
-	} else if f.final { // like a 404
+	case f.final: // an answer, like a 404
 		return pace.Outcome{Kind: pace.Served}
 	}
 	if f.throttled || f.retryable && f.after > 0 {

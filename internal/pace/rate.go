@@ -66,7 +66,8 @@ const (
 	// grown. Its growth is then raised to this power.
 	roomToTry, gain = 1.2, 5
 	// One refusal, which may be chance, leaves at least this share of the rate. Any
-	// number in a row leave deepestCut, or two a second, so that speed returns soon after an incident.
+	// number in a row leave deepestCut, or two a second if that is less, so that speed
+	// returns soon after an incident.
 	oneCut, deepestCut = 0.65, 1.0 / 16
 	// After a cut the bucket gets this many tokens in hand, to absorb network jitter.
 	cushion = 3
@@ -190,8 +191,9 @@ func (r *rate) refused(f refusal, noise float64, longestGap, now time.Duration) 
 
 // settle sets the curve from a measure of the accepted rate.
 func (r *rate) settle(measured float64, f refusal, length float64, now time.Duration) {
-	refusedAt := cmp.Or(f.rate, r.limit) // zero if it queued elsewhere since before pacing began
-	if f.forced {                        // the pace is not all that is being sent
+	refusedAt := cmp.Or(f.rate, r.limit) // zero if it took its turn before pacing began
+
+	if f.forced { // the pace is not all that is being sent
 		refusedAt = max(refusedAt, measured)
 	}
 	base := min(refusedAt, max(measured, min(r.floor, oneCut*refusedAt)))

@@ -18,21 +18,21 @@ type run struct {
 type stall uint8
 
 const (
-	flowing stall = iota
-	guessing
-	told // the server said for how long
+	flowing  stall = iota
+	guessing       // for how long
+	told           // the server said
 )
 
 const (
 	// A large window that says when it ends is cheap to overrun, at a few refusals.
 	// It is spent a quarter faster than it renews, or as fast as wastes 0.5% of it.
 	largeWindow, windowHaste, windowWaste = 100, 1.25, 0.005
-	// The rate of a window that says when it ends is kept for a whole window, up to about a minute.
+	// Its rate is kept for a whole window, up to about a minute.
 	windowCycles = 10
 )
 
-// accepted takes in an attempt that was not refused, of total in the scope. If that ends a stall, the run
-// and the stall together were one window, which gives the rate.
+// accepted takes in an attempt that was not refused, of total in the scope. If that ends
+// a stall, the run and the stall together were one window, which gives the rate.
 func (r *rate) accepted(t ticket, total int, rtt, now time.Duration) {
 	if t.number <= r.cut {
 		return
