@@ -347,10 +347,38 @@ func TestBatchLosesNothing(t *testing.T) {
 	loopRun(t, "already queued in a limiter", func(t *testing.T) {
 		paceBatch(t, retry.Custom(paceBucket(50, http.StatusServiceUnavailable), rate.NewLimiter(100, 1)), 1000, 1000, paceItem)
 	})
+	loopRun(t, "a queue longer than MaxRetryAfter", func(t *testing.T) {
+		paceBatch(t, paceDefault(paceBucket(1, http.StatusTooManyRequests)), 300, 300, paceItem)
+	})
 	loopRun(t, "a tiny Base", func(t *testing.T) {
 		rt := &retry.Transport{Transport: paceBucket(50, http.StatusTooManyRequests), Policy: retry.Policy{Base: time.Microsecond}}
 		paceBatch(t, rt, 32, 500, paceItem)
 	})
+}
+
+func TestRetriesQueueForABoundedTime(t *testing.T) {
+	const longest = 10 * time.Second
+	for name, c := range map[string]struct {
+		perSecond rate.Limit
+		bound     time.Duration
+	}{
+		"while others are served": {1, 4 * longest},
+		"while none is":           {0, longest},
+	} {
+		loopRun(t, name, func(t *testing.T) {
+			rt := &retry.Transport{Transport: paceBucket(c.perSecond, http.StatusTooManyRequests), Policy: retry.Policy{MaxRetryAfter: longest}}
+			took := make([]time.Duration, 300)
+			var callers sync.WaitGroup
+			for i := range took {
+				callers.Go(func() { _, took[i] = paceGet(t.Context(), rt, paceItem(i), "a") })
+			}
+			callers.Wait()
+			slices.Sort(took)
+			if median := took[150]; median < c.bound || median > c.bound+time.Second || took[299] > 5*longest {
+				t.Errorf("half took %v and the last %v, want about %v", median, took[299], c.bound)
+			}
+		})
+	}
 }
 
 func TestOldOrAbsentQuotaSlowsNothing(t *testing.T) {

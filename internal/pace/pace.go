@@ -49,7 +49,7 @@ type Call struct {
 
 	Attempts      int           // in all
 	Base, Max     time.Duration // of the caller's backoff, which set the time scale
-	MaxWait       time.Duration // bounds the wait for the pace, for each attempt
+	MaxWait       time.Duration // bounds the wait for the pace, for each attempt; see awaitTurn
 	MaxBudgetWait time.Duration // bounds the waits for the budget, in all
 	Queues        bool          // an attempt may wait elsewhere between Wait and Leave
 
@@ -57,6 +57,7 @@ type Call struct {
 	last                    Kind
 	firstFailedAt, failedAt time.Duration
 	waited                  time.Duration // for the pace, by this attempt
+	retriesWaited           time.Duration // for the pace, by earlier retries
 	told                    bool          // the last refusal said how long to wait
 	bounces                 int           // how often Leave sent this attempt back
 	paid                    bool          // this attempt has spent budget
@@ -132,14 +133,22 @@ func (c *Call) patience(ctx context.Context, now, startBy, wait time.Duration, r
 // awaitTurn queues in s, or wherever the call belongs by the time that it is first.
 func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy time.Duration) (*scope, time.Duration, error) {
 	until, tooLong := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue)
+	latest := until
+	if c.failures > 0 {
+		// Giving up in a queue that moves would lose work that is sure to be done. So
+		// while others are served, a retry may use the waits of all the call's retries.
+		all := clock.Seconds(float64(c.Attempts-1) * c.MaxWait.Seconds())
+		latest, tooLong = c.patience(ctx, now, startBy, all-c.retriesWaited-c.waited, errQueue)
+	}
+	end := func() time.Duration { return min(latest, max(until, clock.Add(s.servedAt, c.MaxWait))) }
 	for {
 		current, turn := s, false
-		if s.closedUntil() <= until {
-			now, turn = s.waiters.Wait(ctx, &p.mu, now, until, func(now time.Duration) time.Duration {
-				if current = p.scopeOf(c, now); current != s || s.closedUntil() > until {
+		if s.closedUntil() <= end() {
+			now, turn = s.waiters.Wait(ctx, &p.mu, now, latest, func(now time.Duration) time.Duration {
+				if current = p.scopeOf(c, now); current != s || s.closedUntil() > end() {
 					return now
 				}
-				return s.opens(c)
+				return min(s.opens(c), end())
 			})
 		}
 		if ctx.Err() != nil {
@@ -197,6 +206,8 @@ func (p *Pacer) Done(c *Call, o *Outcome) (hold time.Duration) {
 	}
 	if c.failures++; c.failures == 1 {
 		c.firstFailedAt = now
+	} else {
+		c.retriesWaited += c.waited
 	}
 	c.last, c.failedAt, c.told = o.Kind, now, o.Delay > 0
 	c.waited, c.bounces, c.paid = 0, 0, false

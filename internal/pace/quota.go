@@ -56,7 +56,7 @@ func (q *quota) opens(inFlight int, rtt time.Duration) time.Duration {
 	case q.refill > 0:
 		return clock.Add(q.readAt, clock.Seconds(short/q.refill))
 	}
-	return clock.Add(q.resetAt, clock.Seconds((short-1)*max(rtt, minRelease).Seconds()))
+	return clock.Add(q.resetAt, clock.Seconds((short-1)*max(2*rtt, minRelease).Seconds()))
 }
 
 // spentUntil is opens, if the server has said that nothing remains.
