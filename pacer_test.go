@@ -178,6 +178,27 @@ func TestHoldCostsOneProbeAndEndsGently(t *testing.T) {
 	})
 }
 
+func TestHoldThatProvedNarrowTakesTwoProbes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := newPaceAPI(func(req *http.Request, _ time.Duration) (int, []string) {
+			if req.URL.RawQuery == "hot" {
+				return http.StatusTooManyRequests, []string{"Retry-After", "30"}
+			}
+			return http.StatusOK, nil
+		})
+		rt := &retry.Transport{Transport: api, Policy: retry.Policy{MaxAttempts: 1}}
+		for i := range 100 {
+			url := paceItem(i)
+			if i == 0 || i == 70 || i == 71 {
+				url += "?hot"
+			}
+			if _, took := paceGet(t.Context(), rt, url, "a"); took != paceRTT {
+				t.Errorf("request %d took %v", i, took)
+			}
+		}
+	})
+}
+
 func TestHoldSparesBystanders(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		closed := paceClosedUntil(30 * time.Second)

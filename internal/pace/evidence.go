@@ -53,7 +53,9 @@ func (s *scope) slowDown(f refusal, c *Call, now time.Duration) {
 	r, e, d := &s.rate, &s.evidence, &s.descent
 	flowed := r.stall == flowing && f.number > r.cut
 	length := r.refused(f, e.noise, c.Max, now)
-	if length > 0 {
+	if length > 0 && e.noisy() { // the next cut needs evidence of its own
+		e.score = convincing / 2
+	} else if length > 0 {
 		e.score = min(e.score, convincing-1)
 	} else if !flowed {
 		if f.kind == Busy && r.stall != flowing && now-r.run.to > 2*c.Max { // an outage, which is the budget's job
@@ -141,5 +143,5 @@ func (e *evidence) refused(f refusal, paced bool, now time.Duration) bool {
 	e.score = min(e.score+weight, convincing+1)
 	e.noise = min(e.maxNoise, e.noise+(1-e.noise)/noiseMemory)
 	e.refusals++
-	return f.confirmed || e.score >= convincing && (f.kind == Throttled || e.recovered != 0 && f.number > e.recovered)
+	return f.confirmed || e.score >= convincing && (f.kind == Throttled || paced || e.recovered != 0 && f.number > e.recovered)
 }

@@ -8,6 +8,7 @@ import "time"
 type hold struct {
 	until     time.Duration
 	confirmed bool
+	doubted   bool          // the last hold proved narrower, so this one takes two probes
 	cause     time.Duration // when the first refused attempt was sent
 	probeBy   time.Duration // until then, a probe is under way
 	since     uint64        // the tickets up to this one were sent before the hold last began or ended
@@ -47,7 +48,7 @@ func (h *hold) answered(t ticket, kind Kind, rtt time.Duration) {
 		h.probeBy = 0
 	}
 	if kind == Served && h.until != 0 && (t.number > h.since || t.sent > h.cause+rtt/2) {
-		*h = hold{since: t.number}
+		*h = hold{since: t.number, doubted: t.sent < h.until}
 	}
 }
 
@@ -58,11 +59,11 @@ func (h *hold) refused(t ticket, latest uint64, now, until time.Duration, conclu
 	case now < h.until:
 		h.until = max(h.until, until)
 		if t.probe && conclusive && !h.confirmed {
-			h.confirmed = true
-			return true
+			h.confirmed, h.doubted = !h.doubted, false
+			return h.confirmed
 		}
 	case h.until != 0 || t.number >= h.since: // else a later attempt has been served
-		*h = hold{until: until, cause: t.sent, since: latest}
+		*h = hold{until: until, doubted: h.doubted, cause: t.sent, since: latest}
 	}
 	return false
 }

@@ -26,10 +26,12 @@ type rate struct {
 	measured float64 // the last measure of the accepted rate
 	ceiling  float64 // the last rate that was refused before the curve had risen
 	sharedAt float64 // the rate when another client was last noticed
+	yields   int     // long measures in a row that ended in a refusal we did not provoke
 	floor    float64 // the least that the next measure can set
 	mark     ticket  // where the next measure starts
 	missed   int     // refusals since mark that were put down to chance
 	cut      uint64  // the tickets up to this one were sent at an earlier rate
+	sure     bool    // base comes from a long measure
 	served   bool    // something sent since cut has been served
 
 	run   run
@@ -61,7 +63,9 @@ const (
 	margin = 0.012
 	// A refusal that ends a long measure before the curve has risen shows another client
 	// probing, and all probe less often. If the rate then halves, it was the limit that fell.
-	longMeasure, sharedCycles, fell = 0.13, 3.8, 0.45
+	longMeasure, sharedCycles, fell = 0.08, 5, 0.45
+	// After this many in a row, from a greedy client or by chance, it is our turn to probe.
+	maxYields = 10
 	// A measure may be too low if it is this far under any refused rate, or if it has
 	// grown. Its growth is then raised to this power.
 	roomToTry, gain = 1.2, 5
@@ -201,21 +205,26 @@ func (r *rate) settle(measured float64, f refusal, length float64, now time.Dura
 	if r.measured == 0 {
 		cycles = min(cycles, firstCycles)
 	}
+	provoked, long := r.progress >= 1, length > longMeasure
 	switch {
-	case r.progress >= 1: // we provoked it
+	case provoked:
 		base *= r.overflow(measured, refusedAt)
-	case length > longMeasure && r.base < r.measured:
+	case long && r.sure:
 		cycles, r.sharedAt = sharedCycles, base
 	case measured < fell*r.sharedAt:
 		r.sharedAt = 0
 	default: // the base was too high
 		cycles = max(cycles, r.cycles)
 	}
-	if r.progress < 1 {
-		r.ceiling = refusedAt
+	if provoked {
+		r.yields = 0
+	} else if r.ceiling = refusedAt; long {
+		if r.yields++; r.yields >= maxYields {
+			cycles = minCycles
+		}
 	}
 	r.set(base*(1-margin), cycles, now)
-	r.measured, r.next = measured, now+clock.Seconds(cushion/base)
+	r.measured, r.sure, r.next = measured, long && base <= measured, now+clock.Seconds(cushion/base)
 }
 
 // overflow returns the factor by which a measure may be too low, because the bucket

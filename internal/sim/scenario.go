@@ -149,8 +149,9 @@ func Further(p Params) []Scenario {
 		few.flaky(busy, 0.05).as("slow-flaky", 0.05, 7, 1.3),
 		p.flaky(busy, 0.5).as("half-down", 5, 100, 20),
 		p.flaky(refused, 0.1).as("random-429", 0.05, 13, 4),
-		p.bucket(refused).failing(0.05).as("flaky-429", 0.05, 7, 1.05),
-		p.bucket(busy).failing(0.05).as("flaky-503", 0.05, 12, 2),
+		p.bucket(refused).failing(busy, 0.05).as("flaky-429", 0.05, 7, 1.05),
+		p.bucket(refused).failing(refused, 0.005).as("stray-429", 0, 2, 2),
+		p.bucket(busy).failing(busy, 0.05).as("flaky-503", 0.05, 12, 2),
 	}
 }
 
@@ -164,14 +165,14 @@ func (s Scenario) arriving(perSecond float64, deadline time.Duration) Scenario {
 	return s
 }
 
-// failing answers a share of requests with a 503 before the limit sees them.
-func (s Scenario) failing(share float64) Scenario {
+// failing answers a share of requests with status before the limit sees them.
+func (s Scenario) failing(status int, share float64) Scenario {
 	newLimit := s.server
 	s.server = func(r *rand.Rand) server {
 		limit := newLimit(r)
 		return func(req *http.Request, now time.Duration, h http.Header) int {
 			if r.Float64() < share {
-				return http.StatusServiceUnavailable
+				return status
 			}
 			return limit(req, now, h)
 		}
