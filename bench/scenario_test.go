@@ -71,10 +71,6 @@ func TestReportScenarios(t *testing.T) {
 	}
 }
 
-// shortQueue, in workers for each request a second, keeps every scenario's queue within
-// the default MaxRetryAfter.
-const shortQueue = 20
-
 // TestReportDraws runs the scenarios at random rates, bursts, windows, round trips and
 // worker counts. To see one draw again, pass its number as -seed, with -draws 1.
 func TestReportDraws(t *testing.T) {
@@ -85,10 +81,10 @@ func TestReportDraws(t *testing.T) {
 	first := cmp.Or(*seedFlag, 1+rand.Uint64N(1e9))
 	fmt.Printf("%d draws from seed %d. Jobs lost / extra attempts / time over the ideal.\n", *drawsFlag, first)
 	fmt.Println("The worst draw is the one that lost most, and then the one that took longest.")
-	printHead("Scenario", "Lose nothing", "With a short queue", "Meet the bar", "Median", "Worst of each", "Worst draw")
+	printHead("Scenario", "Lose nothing", "Meet the bar", "Median", "Worst of each", "Worst draw")
 	for _, s := range chosenScenarios(t) {
 		var lost, extra, took []float64
-		var lossless, met, short, shortLossless int
+		var lossless, met int
 		var worst sim.Result
 		var worstSeed uint64
 		for i := range uint64(*drawsFlag) {
@@ -98,11 +94,6 @@ func TestReportDraws(t *testing.T) {
 			if r.Lost == 0 {
 				lossless++
 			}
-			if float64(p.Workers) <= shortQueue*p.Rate {
-				if short++; r.Lost == 0 {
-					shortLossless++
-				}
-			}
 			if r.Meets(s.Bar) {
 				met++
 			}
@@ -111,7 +102,7 @@ func TestReportDraws(t *testing.T) {
 			}
 		}
 		share := func(n int) string { return fmt.Sprintf("%.1f%%", 100*float64(n)/float64(*drawsFlag)) }
-		printRow(s.Name, share(lossless), fmt.Sprintf("%d of %d", shortLossless, short), share(met),
+		printRow(s.Name, share(lossless), share(met),
 			sim.Result{Lost: medianOf(lost), Extra: medianOf(extra), Time: medianOf(took)}.String(),
 			sim.Result{Lost: slices.Max(lost), Extra: slices.Max(extra), Time: slices.Max(took)}.String(),
 			fmt.Sprintf("%v at seed %d: %v", worst, worstSeed, sim.Draw(worstSeed)))

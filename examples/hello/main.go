@@ -12,7 +12,7 @@ import (
 )
 
 func main() {
-	var calls atomic.Int32
+	var calls atomic.Int32 // a stand-in API, which refuses twice
 	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		if calls.Add(1) < 3 {
 			w.WriteHeader(http.StatusTooManyRequests)

@@ -53,11 +53,12 @@ func (s *scope) slowDown(f refusal, c *Call, now time.Duration) {
 	r, e, d := &s.rate, &s.evidence, &s.descent
 	flowed := r.stall == flowing && f.number > r.cut
 	length := r.refused(f, e.noise, c.Max, now)
-	if length > 0 && e.noisy() { // the next cut needs evidence of its own
+	switch {
+	case length > 0 && e.noisy(): // the next cut needs evidence of its own
 		e.score = convincing / 2
-	} else if length > 0 {
+	case length > 0:
 		e.score = min(e.score, convincing-1)
-	} else if !flowed {
+	case !flowed:
 		if f.kind == Busy && r.stall != flowing && now-r.run.to > 2*c.Max { // an outage, which is the budget's job
 			*r, e.score = rate{}, 0
 		}
