@@ -13,7 +13,7 @@ require (
 	github.com/google/go-github/v93 v93.0.0
 	github.com/hashicorp/go-retryablehttp v0.7.8
 	github.com/redis/go-redis/v9 v9.24.1
-	github.com/retry/retry v0.0.0
+	github.com/retry/retry v0.0.0-20270104131124-eb15de2efeb5
 	github.com/retry/retry/redislimit v0.0.0
 	github.com/sethvargo/go-retry v0.5.0
 	go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp v0.72.0
