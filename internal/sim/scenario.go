@@ -104,7 +104,7 @@ func Required(p Params) []Scenario {
 	}
 }
 
-// Further returns more scenarios. Their bars are ours, and guard against regression.
+// Further returns more scenarios, with looser bars.
 func Further(p Params) []Scenario {
 	const refused, busy = http.StatusTooManyRequests, http.StatusServiceUnavailable
 	single := p
