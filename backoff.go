@@ -26,7 +26,8 @@ type Policy struct {
 	// MaxElapsed, if set, is how long after the call began a retry may still start.
 	MaxElapsed time.Duration
 	// MaxRetryAfter is the longest wait that a server can impose, 2m by default.
-	// A call that is asked to wait longer gives up at once.
+	// A call that is asked to wait longer gives up at once. In a [Pacer]'s queue that is
+	// moving, a call's retries may wait this long each, pooled.
 	MaxRetryAfter time.Duration
 	// ResetAfter, if set, is for reconnect loops: an attempt that ran this long
 	// restarts the count, the delays and MaxElapsed. HTTP ignores it.
