@@ -73,8 +73,8 @@ func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 		wrapped.Transport = &Transport{Transport: client.Transport, Policy: Policy{Pacer: &c.pacer}, implicit: true}
 		client = &wrapped
 	}
-	var gaveUp atomic.Pointer[error]
-	resp, err := client.Do(req.WithContext(context.WithValue(s.attach(ctx), gaveUpKey{}, &gaveUp)))
+	s.gaveUp = new(atomic.Pointer[error])
+	resp, err := client.Do(req.WithContext(s.attach(ctx)))
 	if err != nil {
 		return nil, withoutURL(err)
 	}
@@ -82,7 +82,7 @@ func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 	if resp.StatusCode < http.StatusOK { // an upgraded connection has no end to read to
 		return nil, &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
 	}
-	if why := gaveUp.Load(); why != nil {
+	if why := s.gaveUp.Load(); why != nil {
 		if last, ok := as[*StatusError](*why); ok && last.StatusCode == resp.StatusCode {
 			return nil, *why
 		}
@@ -91,16 +91,6 @@ func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 		return nil, err
 	}
 	return wire.ReadAll(resp.Body)
-}
-
-type gaveUpKey struct{}
-
-// noteGivingUp tells a Client why a failed response is the last, which RoundTrip
-// cannot say in its results.
-func noteGivingUp(ctx context.Context, why error) {
-	if note, ok := ctx.Value(gaveUpKey{}).(*atomic.Pointer[error]); ok && why != nil {
-		note.Store(&why)
-	}
 }
 
 // load reads a response's body as part of its attempt.

@@ -303,7 +303,7 @@ func TestClientPoliciesMerge(t *testing.T) {
 			ResetAfter: time.Nanosecond,
 			OnRetry:    func(_ context.Context, e retry.Event) { delays = append(delays, e.Delay) },
 		}
-		rt.Limiter = httpLimiter(func(context.Context) error { time.Sleep(time.Second); return nil })
+		rt.Limiter = limiterFunc(func(context.Context) error { time.Sleep(time.Second); return nil })
 		c := clientOver(rt)
 		c.Policy = retry.Policy{MaxAttempts: 3, Base: time.Second, Multiplier: 5}
 		ctx := retry.WithPolicy(retry.WithPolicy(t.Context(), retry.Policy{MaxAttempts: 9, Multiplier: 4}), retry.Policy{MaxAttempts: 5})

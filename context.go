@@ -1,6 +1,9 @@
 package retry
 
-import "context"
+import (
+	"context"
+	"sync/atomic"
+)
 
 // WithPolicy overrides, for the HTTP requests made with ctx, those fields of the
 // [Client]'s and the [Transport]'s Policy that are not zero in p. [FullJitter] is
@@ -29,6 +32,9 @@ type settings struct {
 	key    string
 	cost   *cost
 	client *Client // set if the body is to be read as part of the attempt
+	// gaveUp, set with client, tells it why a failed response is the last, which
+	// RoundTrip cannot say in its results.
+	gaveUp *atomic.Pointer[error]
 }
 
 type settingsKey struct{}

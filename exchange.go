@@ -56,8 +56,10 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	resp := x.resp
 	if x.settings.client != nil && resp.StatusCode >= http.StatusMultipleChoices {
-		x.keep(wire.MaxStall) // http.Client would wait without end for a redirect's body
-		noteGivingUp(ctx, err)
+		x.keep(wire.MaxStall)       // http.Client would wait without end for a redirect's body
+		if why := err; why != nil { // a copy, or err would be on the heap for every request
+			x.settings.gaveUp.Store(&why)
+		}
 	}
 	x.resp, x.attempt = nil, nil // they are the caller's now
 	return resp, nil

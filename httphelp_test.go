@@ -209,10 +209,6 @@ func (f httpFunc) RoundTrip(req *http.Request) (*http.Response, error) { return 
 // httpWrap hides rt's type, as any middleware does.
 func httpWrap(rt http.RoundTripper) http.RoundTripper { return httpFunc(rt.RoundTrip) }
 
-type httpLimiter func(context.Context) error
-
-func (f httpLimiter) Wait(ctx context.Context) error { return f(ctx) }
-
 // httpURL is for requests that never reach a socket.
 const httpURL = "http://api.invalid/items"
 

@@ -208,7 +208,7 @@ func TestMaxInFlightOverRandomSchedules(t *testing.T) {
 						w.maybePanic()
 						return retry.Transient(req, resp, err)
 					},
-					Limiter: retry.MultiLimiters(rate.NewLimiter(50, 1), retry.NewQuota(time.Second, 15), httpLimiter(func(context.Context) error {
+					Limiter: retry.MultiLimiters(rate.NewLimiter(50, 1), retry.NewQuota(time.Second, 15), limiterFunc(func(context.Context) error {
 						w.maybePanic()
 						return []error{nil, nil, nil, nil, io.ErrClosedPipe}[w.draw(5)]
 					})),

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -693,21 +692,15 @@ func TestPacerMemoryIsBounded(t *testing.T) {
 		"credentials": func(req *http.Request, s string) { req.Header["Authorization"] = []string{s} },
 		"paths":       func(req *http.Request, s string) { req.URL.Path = "/p" + s },
 	} {
-		heap := func() int64 {
-			var stats runtime.MemStats
-			runtime.GC()
-			runtime.ReadMemStats(&stats)
-			return int64(stats.HeapAlloc)
-		}
 		rt, req := paceDefault(benchStub{}), httpRequest(t, http.MethodGet, httpURL, nil)
-		base, most := heap(), int64(0)
+		base, most := liveHeap(), int64(0)
 		for i := range requests {
 			vary(req, strconv.Itoa(i))
 			if _, err := rt.RoundTrip(req); err != nil {
 				t.Fatal(err)
 			}
 			if i%(requests/20) == 0 {
-				most = max(most, heap()-base)
+				most = max(most, liveHeap()-base)
 			}
 		}
 		if t.Logf("%s: at most %.1f MiB", name, float64(most)/(1<<20)); most > 32<<20 {

@@ -308,14 +308,8 @@ func TestPerKeyMemory(t *testing.T) {
 	if underRace() {
 		keys = 70000 // the detector makes each call ten times slower
 	}
-	heap := func() int64 {
-		runtime.GC()
-		var m runtime.MemStats
-		runtime.ReadMemStats(&m)
-		return int64(m.HeapAlloc)
-	}
 	synctest.Test(t, func(t *testing.T) {
-		before, made := heap(), 0
+		before, made := liveHeap(), 0
 		shared := retry.NewWeighted(1000, 1<<30) // always in debt
 		l := retry.PerKey(func(string) retry.RateLimiter {
 			switch made++; made % 4 {
@@ -336,10 +330,10 @@ func TestPerKeyMemory(t *testing.T) {
 				time.Sleep(100 * time.Millisecond)
 			}
 		}
-		grew := float64(heap()-before) / (1 << 20)
+		grew := float64(liveHeap()-before) / (1 << 20)
 		time.Sleep(2 * time.Hour)
 		limiterWant(t.Context(), t, l, 0, nil)
-		left := float64(heap()-before) / (1 << 20)
+		left := float64(liveHeap()-before) / (1 << 20)
 		t.Logf("%d keys hold %.1f MiB, and %.2f MiB once idle", keys, grew, left)
 		if runtime.KeepAlive(l); grew > 16 || left > 1 {
 			t.Error("want under 16 MiB, and under 1 MiB once idle")
@@ -634,4 +628,12 @@ func TestLimitersUnderRandomSchedules(t *testing.T) {
 func underRace() bool {
 	info, _ := debug.ReadBuildInfo()
 	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// liveHeap returns the bytes in use after a collection.
+func liveHeap() int64 {
+	runtime.GC()
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return int64(m.HeapAlloc)
 }

@@ -304,7 +304,7 @@ func TestTransportPermanentErrors(t *testing.T) {
 	} {
 		var attempts atomic.Int32
 		rt := httpTransport(c.base)
-		rt.Limiter = httpLimiter(func(context.Context) error { attempts.Add(1); return nil })
+		rt.Limiter = limiterFunc(func(context.Context) error { attempts.Add(1); return nil })
 		got := httpDo(rt, c.req)
 		if got.err == nil || errors.Is(got.err, retry.ErrExhausted) != (c.attempts > 1) {
 			t.Errorf("%s: got %v", name, got.err)
@@ -484,7 +484,7 @@ func TestTransportClosesBodyOfUnsentRequest(t *testing.T) {
 	}{
 		{cancelled, nil, context.Canceled},
 		{t.Context(), retry.NewQuota(time.Hour, 0), retry.ErrQuotaExceeded},
-		{t.Context(), httpLimiter(func(context.Context) error { return retry.Retryable(refusal) }), refusal},
+		{t.Context(), limiterFunc(func(context.Context) error { return retry.Retryable(refusal) }), refusal},
 	} {
 		for _, getBody := range []func() (io.ReadCloser, error){nil, func() (io.ReadCloser, error) { return http.NoBody, nil }} {
 			stub, body := &httpStub{}, &httpBody{}
@@ -631,7 +631,7 @@ func TestTransportObeysEverySampleDelay(t *testing.T) {
 func TestTransportReturnsLastResponse(t *testing.T) {
 	refuseRetry := func() retry.RateLimiter {
 		var calls atomic.Int32
-		return httpLimiter(func(context.Context) error {
+		return limiterFunc(func(context.Context) error {
 			if calls.Add(1) > 1 {
 				return errors.New("refused")
 			}
@@ -817,7 +817,7 @@ func TestTransportAttemptTimeoutSparesLimiterAndBody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		rt := httpTransport(httpDrip(200, time.Minute, time.Minute))
 		rt.AttemptTimeout = time.Second
-		rt.Limiter = httpLimiter(func(context.Context) error { time.Sleep(time.Minute); return nil })
+		rt.Limiter = limiterFunc(func(context.Context) error { time.Sleep(time.Minute); return nil })
 		httpGet(t, rt, httpURL).want(t, 200, "xx")
 	})
 }
@@ -988,7 +988,7 @@ func TestTransportsDoNotMultiply(t *testing.T) {
 		}
 
 		var asked atomic.Int32
-		refusing := retry.Custom(&httpStub{}, httpLimiter(func(context.Context) error { asked.Add(1); return errors.New("refused") }))
+		refusing := retry.Custom(&httpStub{}, limiterFunc(func(context.Context) error { asked.Add(1); return errors.New("refused") }))
 		httpGet(t, httpTransport(refusing), httpURL)
 		httpCount(t, "calls of the inner limiter", &asked, 1)
 	})

@@ -92,12 +92,15 @@ var (
 
 const sparedAttempts = 3
 
+// spared reports whether c has failed twice, and is down to its last attempts.
+func (c *Call) spared() bool { return c.failures >= 2 && c.Attempts-c.failures <= sparedAttempts }
+
 func (p *Pacer) awaitRecovery(ctx context.Context, c *Call, now, startBy time.Duration) time.Duration {
 	s := p.scopeOf(c, now)
 	for s != nil && s.served == 0 {
 		s = s.parent
 	}
-	if s == nil || s.servedAt > c.failedAt || c.told || c.failures < 2 || c.Attempts-c.failures > sparedAttempts {
+	if s == nil || s.servedAt > c.failedAt || c.told || !c.spared() {
 		return now
 	}
 	spares, longest := spareFailed, c.Max

@@ -11,7 +11,7 @@ type refusal struct {
 	latest    uint64 // the scope's latest ticket
 	kind      Kind
 	told      bool // it came with a delay
-	confirmed bool // and confirmed a hold
+	confirmed bool // and the hold is confirmed
 }
 
 // learn decides what a refusal means for the scope's rate.
@@ -46,6 +46,7 @@ func (s *scope) startPacing(f refusal, c *Call, now time.Duration) {
 	}
 	e.maxNoise = min(e.maxNoise, noiseUnderLimit)
 	e.noise, s.descent = min(e.noise, e.maxNoise), descent{flooded: e.served < floodServed}
+	s.service().budget.waiters.Wake() // paced retries need no budget
 }
 
 // slowDown cuts the rate, and takes that back if cutting has not helped.

@@ -228,23 +228,23 @@ func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.D
 		s, t.number = moved, 0
 		s.quota.update(o.Quota, t, s.sent, now)
 	}
-	wasPaced := s.rate.paced()
+	f := refusal{ticket: t, latest: s.sent, kind: o.Kind, told: o.Delay > 0}
 	if o.Quota.spent() { // the server has explained itself
 		if !s.announces { // but will not warn us next time
-			s.learn(refusal{ticket: t, latest: s.sent, kind: o.Kind, confirmed: true, told: true}, c, now)
+			f.told, f.confirmed = true, true
+			s.learn(f, c, now)
 		}
 		return s.quota.spentUntil() - now
 	}
+	paced := s.rate.paced()
 	// A retry that is refused while others are served may be its own item's trouble.
-	if retry && s.servedAt > c.failedAt && !wasPaced && o.Kind == Throttled && !s.evidence.noisy() {
+	if retry && s.servedAt > c.failedAt && !paced && o.Kind == Throttled && !s.evidence.noisy() {
 		return 0
 	}
-	confirmed := o.Delay > 0 && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || wasPaced)
-	s.learn(refusal{ticket: t, latest: s.sent, kind: o.Kind, confirmed: o.Delay > 0 && s.hold.confirmed, told: o.Delay > 0}, c, now)
-	if !wasPaced && s.rate.paced() {
-		s.service().budget.waiters.Wake()
-	}
-	if confirmed {
+	confirms := f.told && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || paced)
+	f.confirmed = f.told && s.hold.confirmed
+	s.learn(f, c, now)
+	if confirms {
 		return o.Delay
 	}
 	return 0

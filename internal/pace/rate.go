@@ -150,10 +150,10 @@ func (r *rate) leave(t *ticket, now time.Duration) bool {
 	return true
 }
 
-// nextFor is next for a call. One that has failed twice waits an extra gap, and each
+// nextFor is next for a call. One that is spared waits an extra gap, and each
 // further failure doubles that, so that the same call is not unlucky every time.
 func (r *rate) nextFor(c *Call) time.Duration {
-	if !r.paced() || c.failures < 2 || c.Attempts-c.failures > sparedAttempts {
+	if !r.paced() || !c.spared() {
 		return r.next
 	}
 	return clock.Add(r.next, clock.Seconds(math.Exp2(float64(min(c.failures, 4)-2))/r.limit))
@@ -189,8 +189,9 @@ func (r *rate) refused(f refusal, noise float64, longestGap, now time.Duration) 
 	// The bucket held half a token more, on average. Some of the noise is made up for, but
 	// not all, so that a wrong estimate of it fades.
 	took := seconds(f.sent - from)
-	r.settle((accepted+0.5)/took/(1-0.7*noise), f, inCycles(accepted, took), now)
-	return inCycles(accepted, took)
+	length = inCycles(accepted, took)
+	r.settle((accepted+0.5)/took/(1-0.7*noise), f, length, now)
+	return length
 }
 
 // settle sets the curve from a measure of the accepted rate.
