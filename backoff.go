@@ -5,9 +5,9 @@ import (
 	"context"
 	"log/slog"
 	"math"
-	"math/rand/v2"
 	"time"
 
+	"github.com/retry/retry/internal/jitter"
 	"github.com/retry/retry/internal/limit"
 )
 
@@ -133,13 +133,8 @@ func (p Policy) Delay(attempt int) time.Duration {
 	case NoJitter:
 		return d
 	case EqualJitter:
-		return d - upTo(d/2)
+		return d - jitter.UpTo(d/2)
 	default:
-		return upTo(d)
+		return jitter.UpTo(d)
 	}
-}
-
-// upTo returns a random duration from zero to d, which must not be negative.
-func upTo(d time.Duration) time.Duration {
-	return time.Duration(rand.Uint64N(uint64(d) + 1))
 }

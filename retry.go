@@ -13,6 +13,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/jitter"
 	"github.com/retry/retry/internal/limit"
 )
 
@@ -200,7 +201,7 @@ func (l *loop) delay(ctx context.Context, last error, asked time.Duration) (time
 	}
 	if asked != header.Absent && p.Jitter != NoJitter {
 		room := min(p.MaxRetryAfter-asked, (min(untilDeadline, untilStartBy)-asked)/2)
-		delay = max(delay, asked+upTo(min(asked/5, room)))
+		delay = max(delay, asked+jitter.UpTo(min(asked/5, room)))
 	}
 	return delay, nil
 }
