@@ -6,90 +6,90 @@ import (
 	"time"
 )
 
-// A dialect names the headers of one quota.
+// A dialect names the headers in which some servers announce one quota.
 type dialect struct {
 	remaining, limit string
 	resets           []string // in order of preference
-	tokens           bool     // it counts tokens, not requests
+	names            []string // of the bucket, in order of preference
+	tokens           bool     // the quota counts tokens, not requests
 	refills          bool     // see Quota.Refills
 }
 
 var dialects = []dialect{
-	named("RateLimit-*"),                             // IETF drafts to -06, GitLab, Kong, Docker Hub, Zendesk
-	named("X-RateLimit-*", "reset-after"),            // GitHub, Discord, Envoy, Reddit, Jira, Datadog
-	named("X-Rate-Limit-*"),                          // X, Okta
-	named("X-User-Limit-24hour-*"),                   // X
-	named("X-App-Limit-24hour-*"),                    // X
-	named("X-RateLimit-*-Requests").refilling(),      // OpenAI
-	named("X-RateLimit-*-Tokens").ofTokens(),         // OpenAI
-	named("X-RateLimit-*-Project-Tokens").ofTokens(), // OpenAI
-	named("Anthropic-RateLimit-Requests-*").refilling(),
-	named("Anthropic-RateLimit-Tokens-*").ofTokens(),
-	named("Anthropic-RateLimit-Input-Tokens-*").ofTokens(),
-	named("Anthropic-RateLimit-Output-Tokens-*").ofTokens(),
+	spelled("RateLimit-*"),                             // IETF drafts to -06, GitLab, Kong, Docker Hub, Zendesk
+	spelled("X-RateLimit-*"),                           // GitHub, Discord, Envoy, Reddit, Jira, Datadog
+	spelled("X-Rate-Limit-*"),                          // X, Okta
+	spelled("X-User-Limit-24hour-*"),                   // X
+	spelled("X-App-Limit-24hour-*"),                    // X
+	spelled("X-RateLimit-*-Requests").refilling(),      // OpenAI, Groq
+	spelled("X-RateLimit-*-Tokens").ofTokens(),         // OpenAI, Groq
+	spelled("X-RateLimit-*-Project-Tokens").ofTokens(), // OpenAI
+	spelled("Anthropic-RateLimit-Requests-*").refilling(),
+	spelled("Anthropic-RateLimit-Tokens-*").ofTokens(),
+	spelled("Anthropic-RateLimit-Input-Tokens-*").ofTokens(),
+	spelled("Anthropic-RateLimit-Output-Tokens-*").ofTokens(),
 }
 
-// delayHeaders are in order of precedence.
-var delayHeaders = []struct {
-	name string
-	unit time.Duration
-}{
-	{"Retry-After-Ms", time.Millisecond},
-	{"X-Ms-Retry-After-Ms", time.Millisecond},
-	{"X-Amz-Retry-After", time.Millisecond},
-	{"Retry-After", time.Second},
-}
-
-// named returns the dialect whose headers have remaining, limit and reset in
-// place of the star.
-func named(pattern string, preferredResets ...string) dialect {
-	name := func(word string) string {
+// spelled returns the dialect whose headers have a word such as "remaining" in
+// place of the pattern's star.
+func spelled(pattern string) dialect {
+	header := func(word string) string {
 		return http.CanonicalHeaderKey(strings.Replace(pattern, "*", word, 1))
 	}
-	d := dialect{remaining: name("remaining"), limit: name("limit")}
-	for _, word := range append(preferredResets, "reset") {
-		d.resets = append(d.resets, name(word))
+	return dialect{
+		remaining: header("remaining"),
+		limit:     header("limit"),
+		// Discord sends both, and its reset-after needs no clock.
+		resets: []string{header("reset-after"), header("reset")},
+		// GitHub's word, Discord's, and that of GitLab and Datadog.
+		names: []string{header("resource"), header("bucket"), header("name")},
 	}
-	return d
 }
 
 func (d dialect) refilling() dialect { d.refills = true; return d }
 func (d dialect) ofTokens() dialect  { d.tokens = true; return d }
 
-// scan reports which headers are present as bits: one for each dialect, and these.
-const (
-	ietfBit uint32 = 1 << (30 + iota)
-	delayBit
-)
-
-type marker struct {
+// delayHeaders say how long to wait. The first with a value above zero is used.
+var delayHeaders = []struct {
 	name string
-	bit  uint32
+	unit time.Duration // of a bare number, or zero if the value carries its own, as in "39.7ms"
+}{
+	{"Retry-After-Ms", time.Millisecond},      // openai-go, anthropic-sdk-go
+	{"X-Ms-Retry-After-Ms", time.Millisecond}, // Azure's azcore
+	{"X-Amz-Retry-After", time.Millisecond},   // aws-sdk-go-v2, aws/retry
+	{"X-Retry-In", 0},                         // Traefik, whose Retry-After is this rounded up
+	{"Retry-After", time.Second},              // RFC 9110 §10.2.3
 }
 
-// markers is indexed by the length of the name, which rules out most headers
-// without hashing them.
-var markers = func() (byLength [64][]marker) {
-	add := func(name string, bit uint32) {
-		byLength[len(name)] = append(byLength[len(name)], marker{name, bit})
-	}
-	add(ietfState, ietfBit)
+// verdictHeaders say "true" or "false" to a retry, whatever the status.
+var verdictHeaders = []string{
+	"X-Should-Retry",      // openai-go, anthropic-sdk-go
+	"Stripe-Should-Retry", // stripe-go
+}
+
+// only429Headers mark the servers that throttle with no status but 429. Their
+// 403 is about permission, even when it spent the last of a quota.
+var only429Headers = []string{"X-Ratelimit-Bucket"} // Discord: discord-api-docs, "Rate Limits"
+
+// announcingHeaders are those without which a response states no delay and no quota.
+var announcingHeaders = func() map[string]bool {
+	names := map[string]bool{ietfState: true}
 	for _, h := range delayHeaders {
-		add(h.name, delayBit)
+		names[h.name] = true
 	}
-	for i, d := range dialects {
-		add(d.remaining, 1<<i)
+	for _, d := range dialects {
+		names[d.remaining] = true
 	}
-	return byLength
+	return names
 }()
 
-func scan(h http.Header) (present uint32) {
+// announcesLimits reports whether h is worth reading. Most responses have fewer
+// headers than the tables have rows, so this is the cheap way to find that out.
+func announcesLimits(h http.Header) bool {
 	for name := range h {
-		for _, m := range markers[len(name)%len(markers)] {
-			if m.name[0] == name[0] && m.name == name {
-				present |= m.bit
-			}
+		if announcingHeaders[name] {
+			return true
 		}
 	}
-	return present
+	return false
 }

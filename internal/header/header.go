@@ -1,9 +1,11 @@
-// Package header reads what a response says about rate limits. It is pure, and
-// treats whatever it cannot read as absent.
+// Package header reads what a response says about rate limits, in its headers and
+// in its error code. It does no I/O, and treats whatever it cannot read as absent.
+//
+// What is particular to a vendor is a row in a table: dialect.go has the headers,
+// and code.go the error codes.
 package header
 
 import (
-	"math/bits"
 	"net/http"
 	"strings"
 	"time"
@@ -17,19 +19,36 @@ const StatusOverloaded = 529
 
 // A Signal is what one response says.
 type Signal struct {
-	Throttled bool          // the server refused the request for its rate
-	Delay     time.Duration // from Retry-After or one of its twins
-	Requests  Quota         // the request quota with least remaining
-	// SpentFor is the time until every spent quota, of requests or tokens, has reset.
+	// Throttled means that the server refused the request for its rate.
+	Throttled bool
+	// Final means that waiting will not help, as when an account has no credit.
+	// Only ReadCode sets it, and then Throttled is false.
+	Final bool
+	// PartlyApplied means that some of the request took effect, even if it was
+	// throttled, so a write must not be sent again. Only ReadCode sets it.
+	PartlyApplied bool
+	// Delay is the wait that the server asks for, as by Retry-After, or Absent.
+	Delay time.Duration
+	// Requests is the request quota with least remaining. If there is none, its
+	// Remaining, Limit and Reset are Absent.
+	Requests Quota
+	// SpentFor is the time until every spent quota has reset, whether it counts
+	// requests, tokens or bytes. It is Absent if no spent quota gives a reset.
 	SpentFor time.Duration
 }
 
 // A Quota is a limit that the server announces.
 type Quota struct {
-	Remaining, Limit float64
-	Reset            time.Duration
-	Refills          bool // steadily, being full at Reset; otherwise all at once
-	absolute         bool // Reset was a point in time, so it depends on clocks
+	// Name is what the server calls the bucket, or "". It is part of a header's
+	// value and may be as long, so keep a hash of it and not the string.
+	Name             string
+	Remaining, Limit float64       // whole numbers, or Absent
+	Reset            time.Duration // from now, or Absent
+	// Refills means that the quota comes back steadily and is full at Reset.
+	// Otherwise the headers do not say how it comes back.
+	Refills bool
+
+	resetByClock bool // Reset was given as a point in time, so it is only as exact as Date
 }
 
 var noQuota = Quota{Remaining: Absent, Limit: Absent, Reset: Absent}
@@ -42,46 +61,37 @@ func (s *Signal) Wait() time.Duration {
 	return s.Delay
 }
 
-// Parse reads a response. It calls now only for a point in time in a response
-// that has no Date.
+// Parse reads a response's status and headers. It calls now only for a point in
+// time in a response that has no Date.
 func Parse(status int, h http.Header, now func() time.Time) Signal {
-	s := Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}
-	r := reader{h: h, now: now}
-	present := scan(h)
-	if present&delayBit != 0 {
-		s.Delay = r.delay()
-	}
-	spent := false
-	if present &^= delayBit; present != 0 && number(r.get("Age")) <= 0 {
-		if present&ietfBit != 0 {
-			s.Requests = r.ietf()
+	r := reader{h: h, now: now, signal: Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}}
+	if announcesLimits(h) {
+		r.signal.Delay = r.delay()
+		// The quotas in a cached response are out of date.
+		if r.age() == 0 {
+			r.readIETF()
+			r.readDialects()
 		}
-		for present &^= ietfBit; present != 0; present &= present - 1 {
-			d := &dialects[bits.TrailingZeros32(present)]
-			if remaining := count(r.get(d.remaining)); !d.tokens {
-				s.Requests = tighter(s.Requests, r.quota(d, remaining))
-			} else if remaining == 0 {
-				spent, s.SpentFor = true, max(s.SpentFor, r.quota(d, 0).Reset)
-			}
-		}
-		if s.Requests.Remaining == 0 {
-			spent, s.SpentFor = true, max(s.SpentFor, s.Requests.Reset)
+		if r.signal.Requests.Remaining == 0 {
+			r.signal.SpentFor = max(r.signal.SpentFor, r.signal.Requests.Reset)
 		}
 	}
+	hasDelay := r.signal.Delay != Absent
 	switch status {
 	case http.StatusTooManyRequests, StatusOverloaded:
-		s.Throttled = true
+		r.signal.Throttled = true
 	case http.StatusServiceUnavailable:
-		s.Throttled = s.Delay != Absent
+		r.signal.Throttled = hasDelay
 	case http.StatusForbidden:
-		s.Throttled = s.Delay != Absent || spent
+		r.signal.Throttled = (hasDelay || r.anySpent) && r.first(only429Headers...) == ""
 	}
-	return s
+	return r.signal
 }
 
-// ShouldRetry returns the server's own verdict on repeating the request, if it gave one.
+// ShouldRetry returns the server's own verdict on repeating the request, if it
+// gave one. A "false" outranks a "true".
 func ShouldRetry(h http.Header) (retry, stated bool) {
-	for _, name := range []string{"X-Should-Retry", "Stripe-Should-Retry"} {
+	for _, name := range verdictHeaders {
 		switch strings.ToLower(h.Get(name)) {
 		case "true":
 			retry, stated = true, true
@@ -92,15 +102,53 @@ func ShouldRetry(h http.Header) (retry, stated bool) {
 	return retry, stated
 }
 
+// A reader builds a Signal from one response's headers.
+type reader struct {
+	h        http.Header
+	now      func() time.Time
+	signal   Signal
+	anySpent bool // some quota has nothing left, whether or not it gives a reset
+}
+
+// readDialects reads the quotas that have a header for each of their values.
+func (r *reader) readDialects() {
+	for _, d := range dialects {
+		remaining := count(r.first(d.remaining))
+		if remaining == Absent {
+			continue
+		}
+		q := Quota{Name: r.first(d.names...), Remaining: remaining, Limit: limit(r.first(d.limit)), Reset: Absent, Refills: d.refills}
+		for _, name := range d.resets {
+			if value := r.first(name); value != "" && q.Reset == Absent {
+				q.Reset, q.resetByClock = r.reset(value)
+			}
+		}
+		r.addQuota(q, !d.tokens)
+	}
+}
+
+// addQuota adds q to the signal. A quota that does not count requests matters only
+// once it is spent, since the cost of the next request is unknown.
+func (r *reader) addQuota(q Quota, countsRequests bool) {
+	r.anySpent = r.anySpent || q.Remaining == 0
+	if countsRequests {
+		r.signal.Requests = tighter(r.signal.Requests, q)
+	} else if q.Remaining == 0 {
+		r.signal.SpentFor = max(r.signal.SpentFor, q.Reset)
+	}
+}
+
 // tighter returns the quota with least remaining. Between equals it prefers the
-// later reset, or the one that needs no clock if they may be one quota stated twice.
+// later reset, unless they may be one quota stated twice: then it prefers the reset
+// that needs no clock.
 func tighter(a, b Quota) Quota {
 	keepA := a.Reset >= b.Reset
+	limitsAgree := a.Limit == b.Limit || min(a.Limit, b.Limit) == Absent
 	switch {
 	case a.Remaining != b.Remaining:
 		keepA = b.Remaining == Absent || a.Remaining != Absent && a.Remaining < b.Remaining
-	case a.absolute != b.absolute && min(a.Reset, b.Reset) != Absent && (a.Limit == b.Limit || min(a.Limit, b.Limit) == Absent):
-		keepA = b.absolute
+	case limitsAgree && a.resetByClock != b.resetByClock && min(a.Reset, b.Reset) != Absent:
+		keepA = b.resetByClock
 	}
 	if keepA {
 		return a

@@ -100,6 +100,16 @@ func TestWait(t *testing.T) {
 		"Retry-After: Friday, 15-Jan-27 12:00:30 PST":  Absent,
 		"Retry-After: Fri, 31 Dec 9999 23:59:59 GMT":   clock.Never,
 
+		"Retry-After: 1\nX-Retry-In: 39.5ms": 39500 * time.Microsecond,
+		"Retry-After: 1\nX-Retry-In: -3ms":   s,
+		"Retry-After: 1\nX-Retry-In: soon":   s,
+		"Retry-After: 1e3":                   Absent,
+
+		// A cached response's Date is as old as its Age. The client's own clock is not.
+		"Retry-After: Fri, 15 Jan 2027 11:01:00 GMT\nDate: Fri, 15 Jan 2027 11:00:00 GMT\nAge: 50": 10 * s,
+		"Retry-After: Fri, 15 Jan 2027 11:01:00 GMT\nDate: Fri, 15 Jan 2027 11:00:00 GMT\nAge: 90": 0,
+		"Retry-After: Fri, 15 Jan 2027 12:01:00 GMT\nAge: 50":                                      60 * s,
+
 		spent + "30":                 30 * s,
 		spent + "30\nRetry-After: 2": 2 * s,
 		spent + "30\nAge: 0":         30 * s,
@@ -119,6 +129,8 @@ func TestWait(t *testing.T) {
 		"X-RateLimit-Remaining-Tokens: 1\nX-RateLimit-Reset-Tokens: 1m":                        Absent,
 		"RateLimit: a;r=5;t=1\nRateLimit: \"b\\\";,\";r=0;t=7":                                 7 * s,
 		"RateLimit: a;r=0;t=7\nRateLimit-Policy: \"A\";q=5;qu=\"concurrent-requests\"":         Absent,
+		"RateLimit: a;r=0;t=7\nRateLimit-Policy: a;q=5;qu=\"content-bytes\"":                   7 * s,
+		"RateLimit: a;r=1;t=7\nRateLimit-Policy: a;q=5;qu=\"content-bytes\"":                   Absent,
 		"RateLimit: a;r=0;t=7\nRateLimit-Policy: " + strings.Repeat("x", maxIETFField+1):       Absent,
 	} {
 		signal := Parse(http.StatusTooManyRequests, fromLines(text), noon)
@@ -140,6 +152,49 @@ func TestEveryDialectIsRead(t *testing.T) {
 				t.Errorf("%s: got %+v", reset, s)
 			}
 		}
+	}
+}
+
+func TestForbiddenFromAServerThatThrottlesOnlyWith429(t *testing.T) {
+	h := fromLines("X-RateLimit-Bucket: abcd\nX-RateLimit-Remaining: 0\nX-RateLimit-Reset-After: 0.25")
+	if s := Parse(http.StatusForbidden, h, noon); s.Throttled || s.Requests.Remaining != 0 {
+		t.Errorf("403: got %+v, want a spent quota and no throttle", s)
+	}
+	if s := Parse(http.StatusTooManyRequests, h, noon); !s.Throttled {
+		t.Errorf("429: got %+v, want a throttle", s)
+	}
+}
+
+func TestQuotaName(t *testing.T) {
+	for text, want := range map[string]string{
+		"X-RateLimit-Remaining: 1":                             "",
+		"X-RateLimit-Resource: core":                           "",
+		"X-RateLimit-Remaining: 1\nX-RateLimit-Resource: core": "core",
+		"X-RateLimit-Remaining: 1\nX-RateLimit-Bucket: abcd":   "abcd",
+		"RateLimit-Remaining: 1\nRateLimit-Name: api":          "api",
+		`RateLimit: "minute";r=40;t=20, "day";r=3;t=7200`:      "day",
+	} {
+		h := fromLines(text)
+		var got string
+		allocs := testing.AllocsPerRun(10, func() { got = Parse(http.StatusOK, h, noon).Requests.Name })
+		if got != want || allocs != 0 {
+			t.Errorf("%q: got %q with %v allocations, want %q with none", text, got, allocs, want)
+		}
+	}
+}
+
+func BenchmarkParse(b *testing.B) {
+	const plain = "Date: Fri, 15 Jan 2027 12:00:00 GMT\nContent-Type: text/plain\nContent-Length: 2\nServer: nginx\n"
+	for name, text := range map[string]string{
+		"plain": plain,
+		"quota": plain + "X-RateLimit-Limit: 60\nX-RateLimit-Remaining: 7\nX-RateLimit-Reset: 1800014430",
+	} {
+		b.Run(name, func(b *testing.B) {
+			h := fromLines(text)
+			for b.Loop() {
+				Parse(http.StatusOK, h, noon)
+			}
+		})
 	}
 }
 

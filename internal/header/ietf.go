@@ -11,35 +11,42 @@ const (
 // maxIETFField bounds the work of matching states to policies. A longer field is ignored.
 const maxIETFField = 2048
 
-func (r *reader) ietf() Quota {
+// readIETF reads the quotas in the RateLimit and RateLimit-Policy fields.
+func (r *reader) readIETF() {
 	state, policies := strings.Join(r.h[ietfState], ","), strings.Join(r.h[ietfPolicy], ",")
 	if max(len(state), len(policies)) > maxIETFField {
-		return noQuota
+		return
 	}
 	// Draft -07: limit=20, remaining=7, reset=1
 	if remaining := param(state, ',', "remaining"); remaining != "" {
-		return r.ietfQuota(remaining, param(state, ',', "limit"), param(state, ',', "reset"))
+		r.addQuota(r.ietfQuota("", remaining, param(state, ',', "limit"), param(state, ',', "reset")), true)
+		return
 	}
 	// Later drafts: "name";r=7;t=1, in which -12 renames r and t to a and w.
-	tightest := noQuota
 	for state != "" {
 		var item string
 		item, state = cut(state, ',')
 		name, params := cut(item, ';')
 		policy := policyNamed(policies, name)
-		if unit := param(policy, ';', "qu"); unit == "" || strings.HasPrefix(unit, "request") {
-			tightest = tighter(tightest, r.ietfQuota(param(params, ';', "r", "a"), param(policy, ';', "q"), param(params, ';', "t", "w")))
+		q := r.ietfQuota(unquote(name), param(params, ';', "r", "a"), param(policy, ';', "q"), param(params, ';', "t", "w"))
+		// The drafts spell each unit in two ways. A quota of concurrent requests is left
+		// out, because it comes back when a request ends and not at a reset.
+		switch param(policy, ';', "qu") {
+		case "", "requests", "request":
+			r.addQuota(q, true)
+		case "content-bytes", "bytes":
+			r.addQuota(q, false)
 		}
 	}
-	return tightest
 }
 
-func (r *reader) ietfQuota(remaining, size, reset string) Quota {
-	q := Quota{Remaining: count(remaining), Limit: limit(size)}
+// ietfQuota returns the quota that has these values, or noQuota if remaining is unreadable.
+func (r *reader) ietfQuota(name, remaining, size, reset string) Quota {
+	q := Quota{Name: name, Remaining: count(remaining), Limit: limit(size)}
 	if q.Remaining == Absent {
 		return noQuota
 	}
-	q.Reset, q.absolute = r.reset(reset)
+	q.Reset, q.resetByClock = r.reset(reset)
 	return q
 }
 

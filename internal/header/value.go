@@ -5,48 +5,34 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
 )
 
-// A reader reads the values of one response's headers.
-type reader struct {
-	h    http.Header
-	now  func() time.Time
-	date time.Time
-}
-
-func (r *reader) get(canonicalName string) string {
-	if values := r.h[canonicalName]; len(values) > 0 {
-		return strings.TrimSpace(values[0])
+// first returns the value of the first of the headers that has one, or "". The
+// names are in canonical form.
+func (r *reader) first(names ...string) string {
+	for _, name := range names {
+		if values := r.h[name]; len(values) > 0 {
+			return strings.TrimSpace(values[0])
+		}
 	}
 	return ""
 }
 
-type date struct {
-	text string
-	time time.Time
+// age returns how long the response has been in caches.
+func (r *reader) age() time.Duration {
+	return clock.Seconds(max(0, number(r.first("Age"))))
 }
 
-// lastDate spares parsing a Date, which stays the same for a second.
-var lastDate atomic.Pointer[date]
-
-// serverNow returns the time by the server's clock, so that skew cancels out.
+// serverNow returns the time by the server's clock, so that skew cancels out. A
+// cached response keeps its first Date, so its age is added (RFC 9111 §4.2.3).
 func (r *reader) serverNow() time.Time {
-	if r.date.IsZero() {
-		text := r.get("Date")
-		if last := lastDate.Load(); last != nil && last.text == text {
-			r.date = last.time
-		} else if t, ok := timestamp(text); ok {
-			r.date = t
-			lastDate.Store(&date{text, t})
-		} else {
-			r.date = r.now()
-		}
+	if date, ok := timestamp(r.first("Date")); ok {
+		return date.Add(r.age())
 	}
-	return r.date
+	return r.now()
 }
 
 // until returns the time left until a timestamp, or Absent.
@@ -57,14 +43,19 @@ func (r *reader) until(value string) time.Duration {
 	return Absent
 }
 
+// delay returns the wait that delayHeaders ask for, or Absent. Where a header is
+// repeated, its longest value counts.
 func (r *reader) delay() time.Duration {
 	delay := time.Duration(Absent)
 	for _, h := range delayHeaders {
 		for _, value := range r.h[h.name] {
 			value = strings.TrimSpace(value)
-			if n := number(value); n != Absent {
+			switch n := number(value); {
+			case h.unit == 0:
+				delay = max(delay, duration(value))
+			case n != Absent:
 				delay = max(delay, clock.Seconds(n*h.unit.Seconds()))
-			} else {
+			default:
 				delay = max(delay, r.until(value))
 			}
 		}
@@ -75,61 +66,45 @@ func (r *reader) delay() time.Duration {
 	return delay
 }
 
-func (r *reader) quota(d *dialect, remaining float64) Quota {
-	if remaining == Absent {
-		return noQuota
-	}
-	q := Quota{Remaining: remaining, Limit: limit(r.get(d.limit)), Reset: Absent, Refills: d.refills}
-	for _, name := range d.resets {
-		if value := r.get(name); value != "" && q.Reset == Absent {
-			q.Reset, q.absolute = r.reset(value)
-		}
-	}
-	return q
-}
-
 // reset reads seconds from now, epoch seconds or milliseconds, a Go duration or a
-// timestamp. A header's name does not tell which; a number's size does.
-func (r *reader) reset(value string) (_ time.Duration, absolute bool) {
+// timestamp. A header's name does not tell which, but a number's size does. It
+// also reports whether the value was a point in time.
+func (r *reader) reset(value string) (_ time.Duration, byClock bool) {
 	n := number(value)
 	if n == Absent {
-		if d, err := time.ParseDuration(value); err == nil && d >= 0 {
+		if d := duration(value); d != Absent {
 			return d, false
 		}
 		return r.until(value), true
 	}
+	// No epoch is this small, even by a clock that was never set.
 	const year = 365 * 24 * 60 * 60
-	if n < year { // spares parsing Date
+	if n < year {
 		return clock.Seconds(n), false
 	}
-	epochMilli := float64(r.serverNow().UnixMilli())
+	nowMilli := float64(r.serverNow().UnixMilli())
 	switch {
-	case n > epochMilli/2:
-	case n > epochMilli/2000:
-		n *= 1000
-	default:
-		return clock.Seconds(n), false
+	case n > nowMilli/2: // epoch milliseconds
+		return clock.Seconds(max(0, n-nowMilli) / 1000), true
+	case n*1000 > nowMilli/2: // epoch seconds
+		return clock.Seconds(max(0, n*1000-nowMilli) / 1000), true
 	}
-	return clock.Seconds(max(0, n-epochMilli) / 1000), true
+	return clock.Seconds(n), false
 }
 
-// number reads digits with an optional fraction. ParseFloat alone would also take
-// signs, exponents, NaN and hexadecimal.
+// duration reads a length of time with its unit, such as "1m30s", or returns Absent.
+func duration(value string) time.Duration {
+	if d, err := time.ParseDuration(value); err == nil && d >= 0 {
+		return d
+	}
+	return Absent
+}
+
+// number reads digits with an optional fraction, or returns Absent. ParseFloat alone
+// would also take signs, exponents, NaN and hexadecimal.
 func number(value string) float64 {
-	whole, simple := int64(0), len(value) <= 15 // few enough digits to be exact
-	for _, c := range []byte(value) {
-		if c == '.' {
-			simple = false
-		} else if c < '0' || c > '9' {
-			return Absent
-		}
-		whole = 10*whole + int64(c-'0')
-	}
-	if value == "" {
+	if value == "" || strings.TrimLeft(value, "0123456789.") != "" {
 		return Absent
-	}
-	if simple {
-		return float64(whole)
 	}
 	n, err := strconv.ParseFloat(value, 64)
 	if err != nil && n == 0 { // too many digits give +Inf, which callers saturate
@@ -161,6 +136,7 @@ var layouts = []string{
 	"2006-01-02T15:04Z07:00", "Mon, 2 Jan 2006 15:04:05 GMT", "Mon, 2 Jan 2006 15:04:05 UTC", "Mon, 2 Jan 2006 15:04:05 -0700",
 }
 
+// timestamp reads a point in time in any of the layouts.
 func timestamp(value string) (time.Time, bool) {
 	if value == "" {
 		return time.Time{}, false
