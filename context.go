@@ -3,6 +3,8 @@ package retry
 import (
 	"context"
 	"sync/atomic"
+
+	"github.com/retry/retry/internal/limit"
 )
 
 // WithPolicy overrides, for the HTTP requests made with ctx, those fields of the
@@ -30,7 +32,7 @@ func WithKey(ctx context.Context, key string) context.Context {
 type settings struct {
 	policy *Policy
 	key    string
-	cost   *cost
+	cost   *limit.Cost
 	client *Client // set if the body is to be read as part of the attempt
 	// gaveUp, set with client, tells it why a failed response is the last, which
 	// RoundTrip cannot say in its results.

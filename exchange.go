@@ -9,6 +9,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/pace"
 	"github.com/retry/retry/internal/replay"
 	"github.com/retry/retry/internal/wire"
@@ -31,7 +32,7 @@ type exchange struct {
 
 	// Of the latest attempt:
 	attempt *wire.Attempt
-	charges []*charge
+	paid    limit.Payments
 	resp    *http.Response
 	status  *StatusError // resp as an error, if it is to be retried
 	retry   bool
@@ -132,10 +133,10 @@ func (x *exchange) admit(ctx context.Context, startBy time.Duration) error {
 	if x.Limiter == nil && x.MaxInFlight <= 0 {
 		return x.awaitPace(ctx, startBy)
 	}
-	var room [planRoom]step
-	limiters := plan(room[:0]).add(x.Limiter, x.key())
-	defer limiters.release()
-	if err := limiters.check(ctx, x.settings.cost); err != nil {
+	var room limit.Room
+	limiters := room.Resolve(limit.GateOf(x.Limiter), x.key())
+	defer limiters.Release()
+	if err := limiters.Check(ctx, x.limitRequest()); err != nil {
 		return refusal{error: err}
 	}
 	for {
@@ -149,12 +150,12 @@ func (x *exchange) admit(ctx context.Context, startBy time.Duration) error {
 			break
 		}
 		x.dropSlot() // a hold began meanwhile
-		limiters.refundTokens()
+		limiters.Payments().Refund()
 	}
-	if err := limiters.charge(ctx); err != nil {
+	if err := limiters.Charge(ctx, x.limitRequest()); err != nil {
 		return refusal{error: err}
 	}
-	x.charges = limiters.charges()
+	x.paid = limiters.Payments()
 	return nil
 }
 
@@ -166,6 +167,11 @@ func (x *exchange) dropSlot() {
 }
 
 func (x *exchange) key() string { return cmp.Or(x.settings.key, x.req.URL.Host) }
+
+// limitRequest describes the request to the user's limiters.
+func (x *exchange) limitRequest() limit.Request {
+	return limit.Request{Key: x.key(), Cost: x.settings.cost, MaxHold: x.policy.MaxRetryAfter, WithKey: WithKey}
+}
 
 func (x *exchange) reportWait(ctx context.Context, since time.Duration) {
 	if waited := clock.Now() - since; waited >= time.Millisecond {
@@ -184,7 +190,7 @@ func (x *exchange) awaitPace(ctx context.Context, startBy time.Duration) error {
 
 // awaitLimiters takes the slot first: tokens earned while waiting for one would
 // leave in a burst.
-func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy time.Duration) (err error) {
+func (x *exchange) awaitLimiters(ctx context.Context, limiters limit.Plan, startBy time.Duration) (err error) {
 	waitCtx, late := ctx, startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
 	if late {
 		var cancel context.CancelFunc
@@ -192,10 +198,10 @@ func (x *exchange) awaitLimiters(ctx context.Context, limiters plan, startBy tim
 		defer cancel()
 	}
 	if x.MaxInFlight > 0 {
-		x.freeSlot, err = x.inFlight.acquire(waitCtx, x.key(), x.MaxInFlight)
+		x.freeSlot, err = x.inFlight.Acquire(waitCtx, x.key(), x.MaxInFlight)
 	}
 	if err == nil {
-		err = limiters.wait(waitCtx, &x.settings, x.key(), x.policy.MaxRetryAfter)
+		err = limiters.Wait(waitCtx, x.limitRequest())
 	}
 	switch {
 	case err == nil:
@@ -260,9 +266,7 @@ func (x *exchange) judge(ctx context.Context, err error) error {
 
 func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 	if outcome.Kind == pace.Throttled {
-		for _, c := range x.charges {
-			c.settle(0)
-		}
+		x.paid.Refund()
 	}
 	if x.pace == nil {
 		return
@@ -271,9 +275,9 @@ func (x *exchange) report(ctx context.Context, outcome *pace.Outcome) {
 		*outcome = pace.Outcome{Kind: pace.Unknown}
 	}
 	if hold := x.pace.Done(&x.call, outcome); hold > 0 && hold <= x.policy.MaxRetryAfter {
-		limiters := plan(nil).add(x.Limiter, x.key())
-		defer limiters.release()
-		limiters.hold(ctx, hold)
+		limiters := new(limit.Room).Resolve(limit.GateOf(x.Limiter), x.key())
+		defer limiters.Release()
+		limiters.Hold(ctx, hold)
 	}
 }
 

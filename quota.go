@@ -24,16 +24,17 @@ type Quota struct {
 
 	mu      sync.Mutex
 	batches []batch // oldest first
-	used    int
+	used    int     // the sum of the batches' counts
 }
 
-// A batch is requests that were admitted close together and expire together, which
-// bounds a Quota's memory whatever its Limit.
+// A batch is requests that were admitted close together, and that all expire when
+// the last of them does. Counting batches bounds a Quota's memory whatever its Limit.
 type batch struct {
-	opened, expires time.Duration
+	opened, expires time.Duration // instants, as Quota.now gives them
 	count           int
 }
 
+// batchesPerInterval trades memory against how long a Quota may refuse needlessly.
 const batchesPerInterval = 1000
 
 // NewQuota returns a Quota of n requests in any span of d.
@@ -54,7 +55,7 @@ func (q *Quota) Wait(ctx context.Context) error {
 	if q == nil { // no limit, as in a MultiLimiter
 		return nil
 	}
-	_, err := (*quotaSteps)(q).Charge(ctx)
+	_, err := quotaGate{quota: q}.Charge(ctx, limit.Request{})
 	return err
 }
 
@@ -62,12 +63,13 @@ func (q *Quota) Wait(ctx context.Context) error {
 func (q *Quota) Remaining() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.refusal(q.now()) != nil {
+	if q.checkRoom(q.now()) != nil {
 		return 0
 	}
 	return q.Limit - q.used
 }
 
+// now returns the current instant, on the clock that q counts by.
 func (q *Quota) now() time.Duration {
 	if q.days != nil { // midnight comes by the wall clock, even to a machine that slept
 		return time.Duration(time.Now().UnixNano())
@@ -75,13 +77,14 @@ func (q *Quota) now() time.Duration {
 	return clock.Now()
 }
 
-// refusal drops what has expired, and returns nil if there is room.
-func (q *Quota) refusal(now time.Duration) error {
+// checkRoom drops the batches that have expired, and returns an error unless there
+// is room for a request. The caller holds q.mu.
+func (q *Quota) checkRoom(now time.Duration) error {
 	expired := 0
 	for ; expired < len(q.batches) && q.batches[expired].expires <= now; expired++ {
 		q.used -= q.batches[expired].count
 	}
-	q.batches = slices.Delete(q.batches, 0, expired) // reslicing would give up the room, and allocate later
+	q.batches = slices.Delete(q.batches, 0, expired) // unlike reslicing, this keeps the capacity
 	switch {
 	case q.used < q.Limit && q.Interval > 0:
 		return nil
@@ -91,27 +94,32 @@ func (q *Quota) refusal(now time.Duration) error {
 	return limit.Spent(q.batches[0].expires - now)
 }
 
-// quotaSteps is a Quota as a limit.Quota, whose methods users have no need to see.
-type quotaSteps Quota
-
-func (s *quotaSteps) Check(context.Context) error {
-	q := (*Quota)(s)
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.refusal(q.now())
+// quotaGate is a Quota as a [limit.Gate]. Its receipts are the instants at which
+// batches opened.
+type quotaGate struct {
+	limit.Open
+	quota *Quota
 }
 
-func (s *quotaSteps) Charge(ctx context.Context) (receipt int64, err error) {
+func (g quotaGate) Check(context.Context, limit.Request) error {
+	q := g.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.checkRoom(q.now())
+}
+
+func (g quotaGate) Charge(ctx context.Context, _ limit.Request) (receipt int64, err error) {
 	if ctx.Err() != nil {
 		return 0, limit.ContextError(ctx)
 	}
-	q := (*Quota)(s)
+	q := g.quota
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now := q.now()
-	if err := q.refusal(now); err != nil {
+	if err := q.checkRoom(now); err != nil {
 		return 0, err
 	}
+	// A daily quota has one batch, which lasts until midnight.
 	if n := len(q.batches); n == 0 || q.days == nil && now-q.batches[n-1].opened > q.Interval/batchesPerInterval {
 		q.batches = append(q.batches, batch{opened: now})
 	}
@@ -126,16 +134,25 @@ func (s *quotaSteps) Charge(ctx context.Context) (receipt int64, err error) {
 	return int64(b.opened), nil
 }
 
-func (s *quotaSteps) Refund(_ context.Context, receipt int64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for i := len(s.batches) - 1; i >= 0; i-- {
-		if b := &s.batches[i]; int64(b.opened) == receipt {
-			s.used--
-			if b.count--; b.count == 0 {
-				s.batches = slices.Delete(s.batches, i, i+1)
-			}
-			return
-		}
+func (g quotaGate) Refund(_ context.Context, receipt int64) {
+	q := g.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	i := slices.IndexFunc(q.batches, func(b batch) bool { return int64(b.opened) == receipt })
+	if i < 0 { // it has expired
+		return
 	}
+	q.used--
+	q.batches[i].count--
+	if q.batches[i].count == 0 {
+		q.batches = slices.Delete(q.batches, i, i+1)
+	}
+}
+
+func (g quotaGate) KeepFor(lastUsed time.Duration) time.Duration {
+	// After twice Interval, which covers rounding and the longest day, any use is another key's.
+	if q := g.quota; q.Remaining() < q.Limit && (clock.Now()-lastUsed)/2 < q.Interval {
+		return clock.Never
+	}
+	return 0
 }

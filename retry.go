@@ -130,7 +130,7 @@ func (l *loop) backOff(ctx context.Context, err, previous error) error {
 	l.failures++
 	f := inspect(err)
 	if f.throttled && l.allowed == nil {
-		settingsOf(ctx).cost.refund()
+		settingsOf(ctx).cost.Refund()
 	}
 	if reason := ended(ctx); reason != nil {
 		if errors.Is(reason, err) { // it only echoes ctx, and must not hide a real failure

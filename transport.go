@@ -4,6 +4,8 @@ import (
 	"context"
 	"net/http"
 	"time"
+
+	"github.com/retry/retry/internal/limit"
 )
 
 // A Transport is an [http.RoundTripper] that paces, limits and retries requests.
@@ -47,7 +49,7 @@ type Transport struct {
 
 	pacer    Pacer
 	implicit bool // set if a Client made this for want of one in its HTTP
-	inFlight inFlight
+	inFlight limit.Slots
 }
 
 // Default returns a Transport over [http.DefaultTransport] that obeys all the limiters.

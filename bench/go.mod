@@ -1,4 +1,5 @@
-module github.com/retry/retry/bench
+// The path is under redislimit only so that these tests may import redislimit/internal/redistest.
+module github.com/retry/retry/redislimit/bench
 
 go 1.26.0
 

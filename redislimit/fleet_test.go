@@ -18,8 +18,8 @@ import (
 
 	"github.com/retry/retry"
 	"github.com/retry/retry/internal/limit/limittest"
-	"github.com/retry/retry/internal/redistest"
 	"github.com/retry/retry/redislimit"
+	"github.com/retry/retry/redislimit/internal/redistest"
 )
 
 const processes, fleetRate, fleetBurst = 3, 50, 5

@@ -12,7 +12,7 @@ import (
 
 	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/limit/limittest"
-	"github.com/retry/retry/internal/redistest"
+	"github.com/retry/retry/redislimit/internal/redistest"
 )
 
 // Releases run side by side during a deployment, on the same keys. So never edit
@@ -34,7 +34,7 @@ func TestWritesVersion1(t *testing.T) {
 	q, l := newQuota(c, "api", time.Hour, 4), newLimiter(c, "api", hourly, 3)
 	limittest.Admit(t, q, 2)
 	c.now.Store(v1Now)
-	receipt, err := limit.RemoteOf(q).Quota.Charge(t.Context())
+	receipt, err := limit.GateOf(q).Charge(t.Context(), limit.Request{})
 	must(t, err)
 	limittest.Admit(t, l, 2)
 	hold(t, l, time.Hour)
@@ -43,7 +43,7 @@ func TestWritesVersion1(t *testing.T) {
 			t.Errorf("%s is %v, want %v", key, got, want)
 		}
 	}
-	limit.RemoteOf(q).Quota.Refund(t.Context(), receipt)
+	limit.GateOf(q).Refund(t.Context(), receipt)
 	got := c.ZRangeWithScores(t.Context(), "retry:v1:{quota:1h0m0s:api}:receipts", 0, -1).Val()
 	if want := []redis.Z{{Score: v1Now, Member: fmt.Sprint(-receipt)}, {Score: v1Now, Member: fmt.Sprint(receipt)}}; !slices.Equal(got, want) {
 		t.Errorf("the receipts are %v, want %v", got, want)

@@ -1,6 +1,7 @@
 package redislimit
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
@@ -35,7 +36,6 @@ type Limiter struct {
 	// perhaps several at once, and must not block.
 	OnError func(error)
 
-	handle
 	link      *link
 	rate      float64
 	burst     int
@@ -65,41 +65,48 @@ func NewLimiter(c redis.UniversalClient, key string, r rate.Limit, burst int) *L
 	if r > rate.Inf {
 		invalid = errors.New("redislimit: the rate is +Inf; for no limit use rate.Inf")
 	}
-	l := &Limiter{link: newLink(c, limiterScript, "limiter", key, invalid), rate: float64(r), burst: burst}
-	l.handle = limit.NewHandle(limit.Remote{
-		Self: l, Holder: (*holder)(l),
-		Fallback: func() (limit.Limiter, bool) { return l.link.fallback(l.options()) },
-	})
-	return l
+	return &Limiter{link: newLink(c, limiterScript, "limiter", key, invalid), rate: float64(r), burst: burst}
 }
 
 // Wait reserves a turn, in one round trip, and sleeps until it comes. If that would
 // be past ctx's deadline it reserves nothing, and its error matches
 // [context.DeadlineExceeded]. A wait that is cancelled forfeits its turn.
 func (l *Limiter) Wait(ctx context.Context) error {
-	if l == nil || l.link == nil {
+	if l == nil {
 		return errUnmade
 	}
-	return (*holder)(l).WaitHeld(ctx, limit.DefaultMaxHold)
+	_, err := l.gate().Wait(ctx, limit.Request{MaxHold: limit.DefaultMaxHold})
+	return err
 }
 
 func (l *Limiter) options() options { return newOptions(l.Fallback, l.Timeout, l.OnError) }
 
-// holder is a Limiter as a limit.Holder, whose methods users have no need to see.
-type holder Limiter
+// limiterGate is a Limiter as a [limit.Gate].
+type limiterGate struct {
+	gate
+	limiter *Limiter
+}
 
-func (h *holder) WaitHeld(ctx context.Context, maxHold time.Duration) error {
-	o := (*Limiter)(h).options()
+func (l *Limiter) gate() limiterGate {
+	return limiterGate{gate{link: cmp.Or(l.link, unmade), options: l.options}, l}
+}
+
+func (g limiterGate) Wait(ctx context.Context, r limit.Request) (*limit.Payment, error) {
+	return nil, g.wait(r.Keyed(ctx), r.MaxHold)
+}
+
+func (g limiterGate) wait(ctx context.Context, maxHold time.Duration) error {
+	o := g.options()
 	patience := func() time.Duration { return min(maxHold, clock.Left(ctx)/2) }
 	for {
-		reply, err := h.link.ask(ctx, o, func() []any {
-			return []any{"take", h.rate, h.burst, micros(clock.Left(ctx)), micros(patience())}
+		reply, err := g.link.ask(ctx, o, func() []any {
+			return []any{"take", g.limiter.rate, g.limiter.burst, micros(clock.Left(ctx)), micros(patience())}
 		})
 		if err != nil {
 			return o.orFallback(ctx, err)
 		}
 		verdict, wait, hold := reply[0], duration(reply[1]), duration(reply[2])
-		h.heldUntil.Store(int64(clock.Add(clock.Now(), hold)))
+		g.limiter.heldUntil.Store(int64(clock.Add(clock.Now(), hold)))
 		if verdict == tooLate {
 			return limit.ErrDeadline
 		}
@@ -110,15 +117,15 @@ func (h *holder) WaitHeld(ctx context.Context, maxHold time.Duration) error {
 			return limit.ContextError(ctx)
 		}
 		// Replies to later requests tell of a hold that began during the sleep.
-		left := time.Duration(h.heldUntil.Load()) - clock.Now()
+		left := time.Duration(g.limiter.heldUntil.Load()) - clock.Now()
 		if heldSince := hold == 0 && left > 0 && left <= patience(); verdict == reserved && !heldSince {
 			return nil
 		}
 	}
 }
 
-func (h *holder) Hold(ctx context.Context, d time.Duration) {
-	h.heldUntil.Store(int64(clock.Add(clock.Now(), d)))
+func (g limiterGate) Hold(ctx context.Context, d time.Duration) {
+	g.limiter.heldUntil.Store(int64(clock.Add(clock.Now(), d)))
 	// OnError hears of a failure, after which the others learn from the server.
-	_, _ = h.link.ask(ctx, (*Limiter)(h).options(), func() []any { return []any{"hold", micros(d)} })
+	_, _ = g.link.ask(ctx, g.options(), func() []any { return []any{"hold", micros(d)} })
 }

@@ -186,7 +186,7 @@ func TestBadInputIsAnErrorEvenWithAFallback(t *testing.T) {
 }
 
 func hold(t *testing.T, l *redislimit.Limiter, d time.Duration) {
-	limit.RemoteOf(l).Holder.Hold(t.Context(), d)
+	limit.GateOf(l).Hold(t.Context(), d)
 }
 
 func TestConfirmedRetryAfterHoldsOtherClients(t *testing.T) {
@@ -244,7 +244,7 @@ func TestHoldEndsInAPacedRelease(t *testing.T) {
 	var wg sync.WaitGroup
 	for range n {
 		wg.Go(func() {
-			if err := limit.RemoteOf(l).Holder.WaitHeld(ctx, 2*pause); !errors.Is(err, context.Canceled) {
+			if _, err := limit.GateOf(l).Wait(ctx, limit.Request{MaxHold: 2 * pause}); !errors.Is(err, context.Canceled) {
 				t.Errorf("got %v, want the request held until it is cancelled", err)
 			}
 		})

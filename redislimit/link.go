@@ -30,8 +30,32 @@ const (
 	longest = 100 * 365 * 24 * time.Hour
 )
 
-// handle keeps the field that embeds it unexported.
-type handle = limit.Handle
+// unmade stands for the link of a Limiter or Quota that is a zero value.
+var unmade = &link{invalid: errUnmade}
+
+func init() {
+	limit.Register(func(l *Limiter) limit.Gate { return l.gate() })
+	limit.Register(func(q *Quota) limit.Gate { return q.gate() })
+}
+
+// A gate is what a Limiter and a Quota have in common as a [limit.Gate].
+type gate struct {
+	limit.Open
+	link    *link
+	options func() options // read at each use, since a group may be made before they are set
+}
+
+// Members puts the fallback in the gate's place while it is in use.
+func (g gate) Members(string) []limit.Gate {
+	if o := g.options(); g.link.usesFallback(o) {
+		return []limit.Gate{limit.GateOf(o.fallback)}
+	}
+	return nil
+}
+
+func (g gate) KeepFor(lastUsed time.Duration) time.Duration {
+	return limit.GateOf(g.options().fallback).KeepFor(lastUsed)
+}
 
 // options are the fields that users set on a Limiter or a Quota.
 type options struct {

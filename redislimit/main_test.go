@@ -17,8 +17,8 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 	"golang.org/x/time/rate"
 
-	"github.com/retry/retry/internal/redistest"
 	"github.com/retry/retry/redislimit"
+	"github.com/retry/retry/redislimit/internal/redistest"
 )
 
 // patient is a Timeout that a healthy server meets on the busiest machine.

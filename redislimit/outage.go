@@ -34,16 +34,16 @@ func (k *link) fail(o options, cause error) error {
 	return err
 }
 
-// fallback returns the local limiter, or nil, and whether it stands in for Redis now.
+// usesFallback reports whether the fallback stands in for Redis now.
 // While it does, Redis is probed in the background, where no caller waits for it.
-func (k *link) fallback(o options) (_ limit.Limiter, inUse bool) {
+func (k *link) usesFallback(o options) bool {
 	f := k.failure.Load()
 	if o.fallback == nil || f == nil {
-		return o.fallback, false
+		return false
 	}
 	age := clock.Now() - f.at
 	if age > stale+o.timeout {
-		return o.fallback, false
+		return false
 	}
 	if age > probePause && k.probing.CompareAndSwap(false, true) {
 		go func() {
@@ -53,7 +53,7 @@ func (k *link) fallback(o options) (_ limit.Limiter, inUse bool) {
 			}
 		}()
 	}
-	return o.fallback, true
+	return true
 }
 
 // checkArgs make either script spend nothing.
@@ -64,7 +64,7 @@ var errFallBack = errors.New("redislimit: falling back")
 
 // ask is run, unless the fallback should answer instead.
 func (k *link) ask(ctx context.Context, o options, args func() []any) ([]int64, error) {
-	if _, inUse := k.fallback(o); inUse {
+	if k.usesFallback(o) {
 		return nil, errFallBack
 	}
 	reply, err := k.run(ctx, o, args)
@@ -82,15 +82,9 @@ func (o options) orFallback(ctx context.Context, err error) error {
 	return err
 }
 
-// checkFallback refuses if the fallback has a spent quota, and takes nothing from
-// it: a MultiLimiter checks every quota before its first wait, which here ends it.
-func (o options) checkFallback(ctx context.Context) error {
-	if err := retry.MultiLimiters(barrier{}, o.fallback).Wait(ctx); !errors.Is(err, errFallBack) {
-		return err
-	}
-	return nil
+// checkFallback refuses if the fallback is sure to, and takes nothing from it.
+func (o options) checkFallback(ctx context.Context, r limit.Request) error {
+	plan := new(limit.Room).Resolve(limit.GateOf(o.fallback), r.Key)
+	defer plan.Release()
+	return plan.Check(ctx, r)
 }
-
-type barrier struct{}
-
-func (barrier) Wait(context.Context) error { return errFallBack }

@@ -16,8 +16,8 @@ import (
 	"github.com/retry/retry"
 	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/limit/limittest"
-	"github.com/retry/retry/internal/redistest"
 	"github.com/retry/retry/redislimit"
+	"github.com/retry/retry/redislimit/internal/redistest"
 )
 
 // configure also restores the default Timeout, for which a negative one stands too.
@@ -141,10 +141,10 @@ func TestRequestThatDiscoversAnOutageKeepsTheGroupsPromises(t *testing.T) {
 func TestRefundOutlivesItsContext(t *testing.T) {
 	q := newQuota(start(t), "k", time.Hour, 1)
 	ctx, cancel := context.WithCancel(t.Context())
-	receipt, err := limit.RemoteOf(q).Quota.Charge(ctx)
+	receipt, err := limit.GateOf(q).Charge(ctx, limit.Request{})
 	must(t, err)
 	cancel()
-	limit.RemoteOf(q).Quota.Refund(ctx, receipt)
+	limit.GateOf(q).Refund(ctx, receipt)
 	eventually(t, "there is room again", func() bool { return q.Wait(t.Context()) == nil })
 	limittest.Spend(t, q, 0)
 }
@@ -250,13 +250,13 @@ func TestResentScripts(t *testing.T) {
 	loseReplies(func() { limittest.Admit(t, l, 1) })
 	drain(t, l, 1)
 
-	steps := limit.RemoteOf(q).Quota
+	steps := limit.GateOf(q)
 	loseReplies(func() { limittest.Admit(t, q, 1) })
 	loseReplies(func() { limittest.Admit(t, q, 1) }) // the last, which a second charge would refuse
 	limittest.Spend(t, q, 0)
 
 	roomier := newQuota(c, "k", time.Hour, 4)
-	receipt, err := limit.RemoteOf(roomier).Quota.Charge(t.Context())
+	receipt, err := limit.GateOf(roomier).Charge(t.Context(), limit.Request{})
 	must(t, err)
 	loseReplies(func() { steps.Refund(t.Context(), receipt) })
 	limittest.Spend(t, roomier, 1)

@@ -31,7 +31,6 @@ type Quota struct {
 	// perhaps several at once, and must not block.
 	OnError func(error)
 
-	handle
 	link     *link
 	interval time.Duration
 	limit    int
@@ -62,34 +61,37 @@ func NewDailyQuota(c redis.UniversalClient, key string, n int, loc *time.Locatio
 func newQuota(c redis.UniversalClient, kind, key string, d time.Duration, n int, days *time.Location) *Quota {
 	q := &Quota{link: newLink(c, quotaScript, kind, key, limit.ValidateQuota(d, n)), interval: d, limit: n, days: days}
 	q.link.keys = append(q.link.keys, q.link.keys[0]+":receipts")
-	q.handle = limit.NewHandle(limit.Remote{
-		Self: q, Quota: (*quotaSteps)(q),
-		Fallback: func() (limit.Limiter, bool) { return q.link.fallback(q.options()) },
-	})
 	return q
 }
 
 // Wait spends one request, in one round trip. If none is left, its error matches
 // [retry.ErrQuotaExceeded], and [retry.RetryAfter] says when there will be one.
 func (q *Quota) Wait(ctx context.Context) error {
-	if q == nil || q.link == nil {
+	if q == nil {
 		return errUnmade
 	}
-	_, err := (*quotaSteps)(q).Charge(ctx)
+	_, err := q.gate().Charge(ctx, limit.Request{})
 	return err
 }
 
 func (q *Quota) options() options { return newOptions(q.Fallback, q.Timeout, q.OnError) }
 
-// quotaSteps is a Quota as a limit.Quota, whose methods users have no need to see.
-type quotaSteps Quota
+// quotaGate is a Quota as a [limit.Gate].
+type quotaGate struct {
+	gate
+	quota *Quota
+}
 
-func (s *quotaSteps) Check(ctx context.Context) error {
-	o := (*Quota)(s).options()
-	reply, err := s.link.ask(ctx, o, func() []any { return append(checkArgs(), s.limit) })
+func (q *Quota) gate() quotaGate {
+	return quotaGate{gate{link: cmp.Or(q.link, unmade), options: q.options}, q}
+}
+
+func (g quotaGate) Check(ctx context.Context, r limit.Request) error {
+	o := g.options()
+	reply, err := g.link.ask(ctx, o, func() []any { return append(checkArgs(), g.quota.limit) })
 	switch {
 	case errors.Is(err, errFallBack):
-		return o.checkFallback(ctx)
+		return o.checkFallback(ctx, r)
 	case err != nil:
 		return err
 	}
@@ -97,28 +99,28 @@ func (s *quotaSteps) Check(ctx context.Context) error {
 }
 
 // Charge returns a receipt of zero if the fallback admitted the request.
-func (s *quotaSteps) Charge(ctx context.Context) (receipt int64, err error) {
-	o := (*Quota)(s).options()
-	reply, err := s.link.ask(ctx, o, func() []any {
+func (g quotaGate) Charge(ctx context.Context, r limit.Request) (receipt int64, err error) {
+	o := g.options()
+	reply, err := g.link.ask(ctx, o, func() []any {
 		receipt = 1 + rand.Int64N(math.MaxInt64)
-		return append([]any{"charge", s.limit, keepReceipts(o), receipt, micros(s.interval)}, s.dayBounds()...)
+		return append([]any{"charge", g.quota.limit, keepReceipts(o), receipt, micros(g.quota.interval)}, g.quota.dayBounds()...)
 	})
 	if err == nil {
 		return receipt, refusal(reply)
 	}
-	if err = o.orFallback(ctx, err); err != nil && receipt != 0 {
-		s.refundLater(receipt) // Redis may have charged it, or may yet
+	if err = o.orFallback(r.Keyed(ctx), err); err != nil && receipt != 0 {
+		g.quota.refundLater(receipt) // Redis may have charged it, or may yet
 	}
 	return 0, err
 }
 
 // dayBounds returns this time yesterday and the next three midnights, among which
 // Redis finds the end of its own day: it has the clock, but no time zones.
-func (s *quotaSteps) dayBounds() (bounds []any) {
-	if s.days == nil {
+func (q *Quota) dayBounds() (bounds []any) {
+	if q.days == nil {
 		return nil
 	}
-	for t := time.Now().Add(-day).In(s.days); len(bounds) < 4; t = calendar.NextDay(t) {
+	for t := time.Now().Add(-day).In(q.days); len(bounds) < 4; t = calendar.NextDay(t) {
 		bounds = append(bounds, t.UnixMicro())
 	}
 	return bounds

@@ -84,8 +84,8 @@ func TestRefundGoesToItsOwnBatchOnce(t *testing.T) {
 	c := start(t)
 	c.now.Store(time.Now().UnixMicro())
 	q := newQuota(c, "k", time.Hour, 2)
-	steps := limit.RemoteOf(q).Quota
-	receipt, err := steps.Charge(t.Context())
+	steps := limit.GateOf(q)
+	receipt, err := steps.Charge(t.Context(), limit.Request{})
 	must(t, err)
 	c.advance(10 * time.Second)
 	limittest.Spend(t, q, 1)

@@ -30,38 +30,38 @@ var refundPolicy = retry.Policy{
 	RetryIf: func(err error) bool { return !errors.Is(err, redis.ErrClosed) },
 }
 
-func (s *quotaSteps) Refund(ctx context.Context, receipt int64) {
-	if receipt != 0 && s.refund(ctx, (*Quota)(s).options(), receipt) != nil {
-		s.refundLater(receipt)
+func (g quotaGate) Refund(ctx context.Context, receipt int64) {
+	if receipt != 0 && g.quota.refund(ctx, g.options(), receipt) != nil {
+		g.quota.refundLater(receipt)
 	}
 }
 
-func (s *quotaSteps) refund(ctx context.Context, o options, receipts ...any) error {
-	_, err := s.link.run(ctx, o, func() []any { return append([]any{"refund", s.limit, keepReceipts(o)}, receipts...) })
+func (q *Quota) refund(ctx context.Context, o options, receipts ...any) error {
+	_, err := q.link.run(ctx, o, func() []any { return append([]any{"refund", q.limit, keepReceipts(o)}, receipts...) })
 	return err
 }
 
 // refundLater leaves the receipt to one goroutine, which lives while any is owed.
-func (s *quotaSteps) refundLater(receipt int64) {
-	s.owed.Lock()
-	defer s.owed.Unlock()
-	if len(s.owed.receipts) == 0 {
-		go s.repay(newOptions(nil, s.Timeout, nil)) // OnError has heard of the outage already
+func (q *Quota) refundLater(receipt int64) {
+	q.owed.Lock()
+	defer q.owed.Unlock()
+	if len(q.owed.receipts) == 0 {
+		go q.repay(newOptions(nil, q.Timeout, nil)) // OnError has heard of the outage already
 	}
-	if len(s.owed.receipts) < maxOwed {
-		s.owed.receipts = append(s.owed.receipts, receipt)
+	if len(q.owed.receipts) < maxOwed {
+		q.owed.receipts = append(q.owed.receipts, receipt)
 	}
 }
 
-func (s *quotaSteps) repay(o options) {
-	s.owed.Lock()
-	defer s.owed.Unlock()
-	for len(s.owed.receipts) > 0 {
-		receipts := slices.Clone(s.owed.receipts)
-		s.owed.Unlock()
+func (q *Quota) repay(o options) {
+	q.owed.Lock()
+	defer q.owed.Unlock()
+	for len(q.owed.receipts) > 0 {
+		receipts := slices.Clone(q.owed.receipts)
+		q.owed.Unlock()
 		// Giving up leaves the charges, which errs towards refusing.
-		_ = refundPolicy.Execute(context.Background(), func(ctx context.Context) error { return s.refund(ctx, o, receipts...) })
-		s.owed.Lock()
-		s.owed.receipts = s.owed.receipts[len(receipts):]
+		_ = refundPolicy.Execute(context.Background(), func(ctx context.Context) error { return q.refund(ctx, o, receipts...) })
+		q.owed.Lock()
+		q.owed.receipts = q.owed.receipts[len(receipts):]
 	}
 }

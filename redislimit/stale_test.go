@@ -13,11 +13,11 @@ func TestOldFailureIsNotBelieved(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k, o := new(link), newOptions(retry.NewQuota(time.Hour, 1), 0, nil)
 		_ = k.fail(o, errors.New("down"))
-		if _, inUse := k.fallback(o); !inUse {
+		if !k.usesFallback(o) {
 			t.Error("the fallback is not in use after a failure")
 		}
 		time.Sleep(time.Minute)
-		if _, inUse := k.fallback(o); inUse {
+		if k.usesFallback(o) {
 			t.Error("the fallback is in use after a minute with no calls")
 		}
 	})

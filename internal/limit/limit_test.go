@@ -23,20 +23,21 @@ func TestQuotaConforms(t *testing.T) {
 	}
 }
 
-type shared struct{ limit.Handle }
+type registered struct{ gate limit.Group }
 
-func (*shared) Wait(context.Context) error { return nil }
+func (*registered) Wait(context.Context) error { return nil }
 
-func TestOnlySelfHasARemote(t *testing.T) {
-	type wrapper struct{ *shared }
-	s := new(shared)
-	s.Handle = limit.NewHandle(limit.Remote{Self: s})
-	if limit.RemoteOf(s) == nil {
-		t.Error("the limiter has no Remote")
+func init() { limit.Register(func(r *registered) limit.Gate { return &r.gate }) }
+
+func TestOnlyTheRegisteredTypeHasItsGate(t *testing.T) {
+	type wrapper struct{ *registered }
+	r := new(registered)
+	if limit.GateOf(r) != &r.gate {
+		t.Error("the limiter does not have its gate")
 	}
-	for _, l := range []limit.Limiter{nil, (*shared)(nil), new(shared), wrapper{s}, retry.NewQuota(time.Hour, 1)} {
-		if limit.RemoteOf(l) != nil {
-			t.Errorf("%T has a Remote", l)
+	for _, l := range []limit.Limiter{nil, (*registered)(nil), new(registered), wrapper{r}, retry.NewQuota(time.Hour, 1)} {
+		if limit.GateOf(l) == &r.gate {
+			t.Errorf("%T has the gate of another", l)
 		}
 	}
 }
