@@ -28,6 +28,9 @@ var (
 	ourLibrary = library{"retry", func(base http.RoundTripper) http.RoundTripper {
 		return &retry.Transport{Transport: base}
 	}}
+	unpacedLibrary = library{"DisablePacing", func(base http.RoundTripper) http.RoundTripper {
+		return &retry.Transport{Transport: base, DisablePacing: true}
+	}}
 	retryablehttpLibrary = library{"go-retryablehttp", func(base http.RoundTripper) http.RoundTripper {
 		return &retryablehttp.RoundTripper{Client: quietRetryablehttp(base)}
 	}}
@@ -45,7 +48,8 @@ func quietRetryablehttp(base http.RoundTripper) *retryablehttp.Client {
 	return client
 }
 
-// awsAdaptive runs the SDK's own retry middleware around requests that have no body.
+// awsAdaptive runs the SDK's own retry middleware around requests. It does not rewind
+// a body, which the simulated servers never read.
 func awsAdaptive(base http.RoundTripper) http.RoundTripper {
 	mode := awsretry.NewAdaptiveMode(func(o *awsretry.AdaptiveModeOptions) {
 		o.StandardOptions = append(o.StandardOptions, func(o *awsretry.StandardOptions) { o.MaxAttempts = peerAttempts })

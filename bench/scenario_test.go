@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"flag"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -14,11 +13,15 @@ import (
 
 var (
 	onlyFlag  = flag.String("only", "", "the scenarios to report, separated by commas (default all)")
-	seedFlag  = flag.Uint64("seed", 0, "the first draw (default a random one)")
-	drawsFlag = flag.Int("draws", 200, "how many draws for each scenario")
+	seedFlag  = flag.Uint64("seed", 1, "the seed of each family's first case")
+	drawsFlag = flag.Int("draws", 0, "how many cases to draw from each family (default its full number)")
+	kindFlag  = flag.String("kind", "", `report only the cases of this kind, such as "bucket" or "by method"`)
 )
 
-var simulatedLibraries = []library{ourLibrary, retryablehttpLibrary, failsafeLibrary, awsLibrary}
+var (
+	peerLibraries      = []library{retryablehttpLibrary, failsafeLibrary, awsLibrary}
+	simulatedLibraries = append([]library{ourLibrary}, peerLibraries...)
+)
 
 // chosenScenarios returns those named by -only, with the Standard Params.
 func chosenScenarios(t *testing.T) []sim.Scenario {
@@ -39,10 +42,10 @@ func chosenScenarios(t *testing.T) []sim.Scenario {
 }
 
 // A peer that was wired up wrongly, and never retried, would flatter us.
-func TestEveryLibraryMakesFiveAttempts(t *testing.T) {
+func TestEveryPeerMakesFiveAttempts(t *testing.T) {
 	p := sim.Standard
 	p.Jobs = 1
-	for _, l := range simulatedLibraries {
+	for _, l := range peerLibraries {
 		if sent := len(sim.Named("outage", p).Run(t, l.wrap).Sent); sent != peerAttempts {
 			t.Errorf("%s made %d attempts, want %d", l.name, sent, peerAttempts)
 		}
@@ -71,40 +74,31 @@ func TestReportScenarios(t *testing.T) {
 	}
 }
 
-// TestReportDraws runs the scenarios at random rates, bursts, windows, round trips and
-// worker counts. To see one draw again, pass its number as -seed, with -draws 1.
-func TestReportDraws(t *testing.T) {
+// TestReportFamilies scores each library on the same random cases. Bystanders are compared
+// with how they fare under DisablePacing, so a peer's longer backoff can count as harm.
+// To report one family or library, name it: -run ReportFamilies/streets/retry$.
+func TestReportFamilies(t *testing.T) {
 	needReportFlag(t)
-	if *drawsFlag < 1 {
-		t.Fatal("-draws must be positive")
-	}
-	first := cmp.Or(*seedFlag, 1+rand.Uint64N(1e9))
-	fmt.Printf("%d draws from seed %d. Jobs lost / extra attempts / time over the ideal.\n", *drawsFlag, first)
-	fmt.Println("The worst draw is the one that lost most, and then the one that took longest.")
-	printHead("Scenario", "Lose nothing", "Meet the bar", "Median", "Worst of each", "Worst draw")
-	for _, s := range chosenScenarios(t) {
-		var lost, extra, took []float64
-		var lossless, met int
-		var worst sim.Result
-		var worstSeed uint64
-		for i := range uint64(*drawsFlag) {
-			p := sim.Draw(first + i)
-			r := sim.Named(s.Name, p).Run(t, ourLibrary.wrap)
-			lost, extra, took = append(lost, r.Lost), append(extra, r.Extra), append(took, r.Time)
-			if r.Lost == 0 {
-				lossless++
+	for _, family := range sim.Families {
+		t.Run(family.Name, func(t *testing.T) {
+			cases := family.Cases(*seedFlag, cmp.Or(*drawsFlag, family.Draws), *kindFlag)
+			if len(cases) == 0 {
+				t.Skip("no case matches -draws and -kind")
 			}
-			if r.Meets(s.Bar) {
-				met++
+			var rows [][]string
+			for _, l := range append([]library{ourLibrary, unpacedLibrary}, peerLibraries...) {
+				t.Run(l.name, func(t *testing.T) {
+					var scores []sim.Score
+					for _, c := range cases {
+						scores = append(scores, c.Play(t, l.wrap, unpacedLibrary.wrap))
+					}
+					rows = append(rows, append([]string{l.name}, sim.Summarize(scores).Row()...))
+				})
 			}
-			if cmp.Or(cmp.Compare(r.Lost, worst.Lost), cmp.Compare(r.Time, worst.Time)) > 0 {
-				worst, worstSeed = r, first+i
+			printHead(append([]string{fmt.Sprintf("%s, from seed %d", family.Name, *seedFlag)}, sim.Columns...)...)
+			for _, row := range rows {
+				printRow(row...)
 			}
-		}
-		share := func(n int) string { return fmt.Sprintf("%.1f%%", 100*float64(n)/float64(*drawsFlag)) }
-		printRow(s.Name, share(lossless), share(met),
-			sim.Result{Lost: medianOf(lost), Extra: medianOf(extra), Time: medianOf(took)}.String(),
-			sim.Result{Lost: slices.Max(lost), Extra: slices.Max(extra), Time: slices.Max(took)}.String(),
-			fmt.Sprintf("%v at seed %d: %v", worst, worstSeed, sim.Draw(worstSeed)))
+		})
 	}
 }

@@ -3,124 +3,127 @@ package sim
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"net/http"
 	"strconv"
 	"time"
-
-	"github.com/retry/retry/internal/clock"
 )
 
-// A server answers a request that arrives at now with a status, and may set headers.
-type server func(req *http.Request, now time.Duration, h http.Header) int
+// An attempt is one request as the server sees it.
+type attempt struct {
+	job  *job
+	now  time.Duration // since the trial began
+	work time.Duration // that serving it takes
 
-func okOr(status int, ok bool) int {
-	if ok {
-		return http.StatusOK
-	}
-	return status
+	header    http.Header // of the response
+	overLimit bool        // a limiter refused it
 }
 
-type bucket struct {
-	burst, used float64
-	updated     time.Duration
-}
+// A server returns the status for an attempt, and may set the response's headers.
+type server func(*attempt) int
 
-func (b *bucket) take(now time.Duration, rate float64) bool {
-	b.used, b.updated = max(0, b.used-(now-b.updated).Seconds()*rate), now
-	if b.used+1 > b.burst+1e-9 {
-		return false
-	}
-	b.used++
-	return true
-}
+func always(status int) server { return func(*attempt) int { return status } }
 
-// blind refuses with status and no headers, by a bucket whose rate may change.
-func blind(status, burst int, rate func(now time.Duration) float64) server {
-	b := bucket{burst: float64(burst)}
-	return func(_ *http.Request, now time.Duration, _ http.Header) int {
-		return okOr(status, b.take(now, rate(now)))
-	}
-}
-
-// withRetryAfter adds that header to a server's refusals.
-func withRetryAfter(seconds string, s server) server {
-	return func(req *http.Request, now time.Duration, h http.Header) int {
-		status := s(req, now, h)
-		if status != http.StatusOK {
-			h.Set("Retry-After", seconds)
+// limited refuses with status what l does not admit, and announces each decision.
+func limited(l limiter, status int, announcers ...announcer) server {
+	return func(a *attempt) int {
+		d := l.ask(a.now, a.work)
+		for _, announce := range announcers {
+			announce(d, a.header)
 		}
+		if d.admitted {
+			return http.StatusOK
+		}
+		a.overLimit = true
 		return status
 	}
 }
 
-func openAI(rate float64, burst int) server {
-	b := bucket{burst: float64(burst)}
-	return func(_ *http.Request, now time.Duration, h http.Header) int {
-		ok := b.take(now, rate)
-		h.Set("X-Ratelimit-Limit-Requests", strconv.Itoa(burst))
-		h.Set("X-Ratelimit-Remaining-Requests", strconv.Itoa(int(b.burst-b.used)))
-		h.Set("X-Ratelimit-Reset-Requests", clock.Seconds(b.used/rate).Round(time.Millisecond).String())
-		return okOr(http.StatusTooManyRequests, ok)
-	}
-}
-
-// A window admits limit requests in each fixed span of length.
-type window struct {
-	limit  int
-	length time.Duration
-
-	used int
-	end  time.Duration
-}
-
-// serve refuses with status, and lets announce describe the window.
-func (w window) serve(status int, announce func(w *window, ok bool, left time.Duration, h http.Header)) server {
-	return func(_ *http.Request, now time.Duration, h http.Header) int {
-		if now >= w.end {
-			w.used, w.end = 0, now.Truncate(w.length)+w.length
+// either sends the attempts that match to one server, and the rest to another.
+func either(matches func(*attempt) bool, matching, rest server) server {
+	return func(a *attempt) int {
+		if matches(a) {
+			return matching(a)
 		}
-		ok := w.used < w.limit
-		if ok {
-			w.used++
-		}
-		announce(&w, ok, w.end-now, h)
-		return okOr(status, ok)
+		return rest(a)
 	}
 }
 
-func silent(*window, bool, time.Duration, http.Header) {}
+// sparingBystanders serves every bystander, and leaves the other jobs to s.
+func sparingBystanders(s server) server { return either(isBystander, always(http.StatusOK), s) }
 
-func retryAfter(_ *window, ok bool, left time.Duration, h http.Header) {
-	if !ok {
-		h.Set("Retry-After", wholeSeconds(left))
+func isBystander(a *attempt) bool { return a.job.bystander }
+
+// noisy answers a random share of attempts with status, before s sees them.
+func noisy(r *rand.Rand, share float64, status int, s server) server {
+	return either(func(*attempt) bool { return r.Float64() < share }, always(status), s)
+}
+
+// dated adds a Date to every response of s.
+func dated(s server) server {
+	return func(a *attempt) int {
+		a.header.Set("Date", time.Now().UTC().Format(http.TimeFormat))
+		return s(a)
 	}
 }
 
-func gitHub(w *window, _ bool, left time.Duration, h http.Header) {
-	h.Set("Date", time.Now().UTC().Format(http.TimeFormat))
-	h.Set("X-Ratelimit-Limit", strconv.Itoa(w.limit))
-	h.Set("X-Ratelimit-Remaining", strconv.Itoa(w.limit-w.used))
-	h.Set("X-Ratelimit-Reset", strconv.FormatInt(time.Now().Add(left).Unix(), 10))
+// refuseAll answers every attempt with status and a Retry-After.
+func refuseAll(status int, wait time.Duration) server {
+	return func(a *attempt) int {
+		a.header.Set("Retry-After", wholeSeconds(wait))
+		return status
+	}
 }
 
-func ietf(w *window, _ bool, left time.Duration, h http.Header) {
-	h.Set("Ratelimit", fmt.Sprintf(`"api";r=%d;t=%s`, w.limit-w.used, wholeSeconds(left)))
-	h.Set("Ratelimit-Policy", fmt.Sprintf(`"api";q=%d;w=%s`, w.limit, wholeSeconds(w.length)))
+// An announcer describes a limiter's decision in a response's headers.
+type announcer func(decision, http.Header)
+
+// retryAfter tells a refused request when there is room.
+func retryAfter(d decision, h http.Header) {
+	if !d.admitted {
+		h.Set("Retry-After", wholeSeconds(d.reset))
+	}
+}
+
+// constantRetryAfter tells every refused request the same wait.
+func constantRetryAfter(wait time.Duration) announcer {
+	return func(d decision, h http.Header) {
+		d.reset = wait
+		retryAfter(d, h)
+	}
+}
+
+// xRateLimit gives the reset in seconds from now, rounded up.
+func xRateLimit(limit int) announcer {
+	return func(d decision, h http.Header) {
+		h.Set("X-Ratelimit-Limit", strconv.Itoa(limit))
+		h.Set("X-Ratelimit-Remaining", strconv.Itoa(d.remaining))
+		h.Set("X-Ratelimit-Reset", wholeSeconds(d.reset))
+	}
+}
+
+// gitHub is like xRateLimit, but its reset is an epoch.
+func gitHub(limit int) announcer {
+	return func(d decision, h http.Header) {
+		xRateLimit(limit)(d, h)
+		h.Set("X-Ratelimit-Reset", strconv.FormatInt(time.Now().Add(d.reset).Unix(), 10))
+	}
+}
+
+func ietf(limit int, window time.Duration) announcer {
+	return func(d decision, h http.Header) {
+		h.Set("Ratelimit", fmt.Sprintf(`"api";r=%d;t=%s`, d.remaining, wholeSeconds(d.reset)))
+		h.Set("Ratelimit-Policy", fmt.Sprintf(`"api";q=%d;w=%s`, limit, wholeSeconds(window)))
+	}
+}
+
+// openAI gives the time until b is full, also when it refuses.
+func openAI(b *bucket) announcer {
+	return func(d decision, h http.Header) {
+		h.Set("X-Ratelimit-Limit-Requests", strconv.Itoa(int(b.burst)))
+		h.Set("X-Ratelimit-Remaining-Requests", strconv.Itoa(d.remaining))
+		h.Set("X-Ratelimit-Reset-Requests", seconds(b.used/b.rate).Round(time.Millisecond).String())
+	}
 }
 
 func wholeSeconds(d time.Duration) string { return strconv.Itoa(int(math.Ceil(d.Seconds()))) }
-
-// concurrencyCap admits n requests at a time, each of which keeps it busy for work.
-func concurrencyCap(n int, work time.Duration) server {
-	var busyUntil []time.Duration
-	return func(_ *http.Request, now time.Duration, _ http.Header) int {
-		for len(busyUntil) > 0 && busyUntil[0] <= now {
-			busyUntil = busyUntil[1:]
-		}
-		if len(busyUntil) == n {
-			return http.StatusTooManyRequests
-		}
-		busyUntil = append(busyUntil, now+work)
-		return http.StatusOK
-	}
-}
