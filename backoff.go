@@ -1,10 +1,15 @@
 package retry
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
 	"log/slog"
 	"math"
+	"strings"
 	"time"
 
 	"github.com/retry/retry/internal/jitter"
@@ -17,7 +22,9 @@ type Policy struct {
 	// Base is the first delay, 100ms by default. Max caps the delays, and is the
 	// larger of 5s and Base by default.
 	Base, Max time.Duration
-	// MaxAttempts includes the first: 5 by default, or [Unlimited].
+	// MaxAttempts, if set, is a hard bound that includes the first, or is [Unlimited].
+	// By default a call stops after 5, not counting those that a [Pacer] puts down to a
+	// rate limit, and after 20 in all.
 	MaxAttempts int
 	// Multiplier grows each delay: at least 1, and 2 by default.
 	Multiplier float64
@@ -48,11 +55,12 @@ const Unlimited = -1
 // return together.
 type Jitter int
 
-// The kinds of Jitter.
+// The kinds of Jitter. Zero is not one of them: it leaves the choice to the Policy that
+// is being overridden, and in the end means FullJitter.
 const (
-	FullJitter  Jitter = iota // from zero to the delay
-	EqualJitter               // from half of the delay to all of it
-	NoJitter                  // the delay exactly
+	EqualJitter Jitter = iota + 1 // from half of the delay to all of it
+	NoJitter                      // the delay exactly
+	FullJitter                    // from zero to the delay
 )
 
 // An Event describes a failed attempt that is about to be retried.
@@ -74,26 +82,25 @@ func (e Event) LogValue() slog.Value {
 const (
 	defaultBase       = 100 * time.Millisecond
 	defaultMax        = 5 * time.Second
-	defaultAttempts   = 5
 	defaultMultiplier = 2
 )
 
-// DefaultPolicy returns what the zero Policy means.
+// DefaultPolicy returns the zero Policy with its defaults filled in. Its MaxAttempts of
+// 5 is therefore set, and a hard bound.
 func DefaultPolicy() Policy {
-	var p Policy
+	p := Policy{MaxAttempts: maxCounted, Jitter: FullJitter}
 	p.fillDefaults()
 	return p
 }
 
+// fillDefaults replaces zero and invalid delays. It leaves MaxAttempts, since an unset
+// one has a meaning of its own.
 func (p *Policy) fillDefaults() {
 	if p.Base <= 0 {
 		p.Base = defaultBase
 	}
 	if p.Max <= 0 {
 		p.Max = max(defaultMax, p.Base)
-	}
-	if p.MaxAttempts <= 0 && p.MaxAttempts != Unlimited {
-		p.MaxAttempts = defaultAttempts
 	}
 	if !(p.Multiplier >= 1 && p.Multiplier <= math.MaxFloat64) { // NaN fails both
 		p.Multiplier = defaultMultiplier
@@ -137,4 +144,124 @@ func (p Policy) Delay(attempt int) time.Duration {
 	default:
 		return jitter.UpTo(d)
 	}
+}
+
+// Config is the part of a [Policy] that belongs in a configuration file or the
+// environment. Hold it in a named field: embedded, its JSON methods would take
+// over the outer struct, and refuse or leave out that struct's other keys.
+type Config struct {
+	// MaxAttempts includes the first, and is 3 by default.
+	MaxAttempts uint `env:"MAX_ATTEMPTS" json:"maxAttempts" yaml:"maxAttempts"`
+	// InitialDelay is 100ms by default.
+	InitialDelay time.Duration `env:"INITIAL_DELAY" json:"initialDelay" yaml:"initialDelay"`
+	// MaxDelay is the larger of 5s and InitialDelay by default.
+	MaxDelay time.Duration `env:"MAX_DELAY" json:"maxDelay" yaml:"maxDelay"`
+	// Multiplier is 2 by default. Below 1, NaN and Inf are invalid.
+	Multiplier float64 `env:"MULTIPLIER" json:"multiplier" yaml:"multiplier"`
+	// UseJitter chooses [EqualJitter] over [NoJitter].
+	UseJitter bool `env:"USE_JITTER" json:"useJitter" yaml:"useJitter"`
+}
+
+const defaultConfigAttempts = 3
+
+// EnsureDefaults replaces zero and invalid values with their defaults.
+func (c *Config) EnsureDefaults() {
+	p := Policy{Base: c.InitialDelay, Max: c.MaxDelay, Multiplier: c.Multiplier}
+	p.fillDefaults()
+	c.InitialDelay, c.MaxDelay, c.Multiplier = p.Base, p.Max, p.Multiplier
+	if c.MaxAttempts == 0 {
+		c.MaxAttempts = defaultConfigAttempts
+	}
+}
+
+// NewExponentialBackoffPolicy returns the Policy that c describes.
+func NewExponentialBackoffPolicy(c Config) Policy {
+	c.EnsureDefaults()
+	p := Policy{
+		Base:        c.InitialDelay,
+		Max:         c.MaxDelay,
+		MaxAttempts: int(min(c.MaxAttempts, math.MaxInt)),
+		Multiplier:  c.Multiplier,
+		Jitter:      NoJitter,
+	}
+	if c.UseJitter {
+		p.Jitter = EqualJitter
+	}
+	return p
+}
+
+// configJSON is a Config whose delays may be numbers or text.
+type configJSON struct {
+	MaxAttempts  uint            `json:"maxAttempts"`
+	InitialDelay json.RawMessage `json:"initialDelay"`
+	MaxDelay     json.RawMessage `json:"maxDelay"`
+	Multiplier   float64         `json:"multiplier"`
+	UseJitter    bool            `json:"useJitter"`
+}
+
+func (c Config) toJSON() configJSON {
+	return configJSON{c.MaxAttempts, formatDelay(c.InitialDelay), formatDelay(c.MaxDelay), c.Multiplier, c.UseJitter}
+}
+
+// MarshalJSON writes a delay as nanoseconds, or as text ("500µs") if it is so short
+// that UnmarshalJSON would refuse the number.
+func (c Config) MarshalJSON() ([]byte, error) { return json.Marshal(c.toJSON()) }
+
+// UnmarshalJSON reads a delay as text ("250ms") or as nanoseconds. It refuses
+// unknown keys, and a number so small that its unit must have been forgotten.
+func (c *Config) UnmarshalJSON(data []byte) error {
+	config := c.toJSON()
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&config); err != nil {
+		return fmt.Errorf("retry: config: %w", plainJSONError(err))
+	}
+	next := Config{config.MaxAttempts, c.InitialDelay, c.MaxDelay, config.Multiplier, config.UseJitter}
+	if err := parseDelay(config.InitialDelay, &next.InitialDelay); err != nil {
+		return fmt.Errorf("retry: config: initialDelay: %w", err)
+	}
+	if err := parseDelay(config.MaxDelay, &next.MaxDelay); err != nil {
+		return fmt.Errorf("retry: config: maxDelay: %w", err)
+	}
+	*c = next
+	return nil
+}
+
+// plainJSONError rewords a type error, which would name configJSON.
+func plainJSONError(err error) error {
+	var wrong *json.UnmarshalTypeError
+	switch {
+	case !errors.As(err, &wrong):
+		return err
+	case wrong.Field == "":
+		return fmt.Errorf("want a JSON object, not %s", wrong.Value)
+	}
+	return fmt.Errorf("%s: cannot read a JSON %s as %v", wrong.Field, wrong.Value, wrong.Type)
+}
+
+// lacksUnit reports whether d, as a bare number, is likelier to mean milliseconds or seconds.
+func lacksUnit(d time.Duration) bool { return d > 0 && d < time.Millisecond }
+
+func formatDelay(d time.Duration) json.RawMessage {
+	if lacksUnit(d) {
+		return fmt.Appendf(nil, "%q", d)
+	}
+	return fmt.Appendf(nil, "%d", d)
+}
+
+// parseDelay sets d from raw, unless that is null.
+func parseDelay(raw json.RawMessage, d *time.Duration) (err error) {
+	if raw == nil || string(raw) == "null" {
+		return nil
+	}
+	var text string
+	if json.Unmarshal(raw, &text) == nil {
+		*d, err = time.ParseDuration(strings.TrimSpace(text))
+	} else if err = json.Unmarshal(raw, d); err == nil && lacksUnit(*d) {
+		return fmt.Errorf(`%s needs a unit, as in "%[1]sms" or "%[1]ss"`, raw)
+	}
+	if err != nil {
+		return fmt.Errorf(`%s is not a duration with a unit, such as "250ms" or "1.5s"`, raw)
+	}
+	return nil
 }

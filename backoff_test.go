@@ -17,7 +17,7 @@ import (
 )
 
 func TestDefaultPolicy(t *testing.T) {
-	want := retry.Policy{Base: 100 * time.Millisecond, Max: 5 * time.Second, MaxAttempts: 5, Multiplier: 2, MaxRetryAfter: 2 * time.Minute}
+	want := retry.Policy{Base: 100 * time.Millisecond, Max: 5 * time.Second, MaxAttempts: 5, Multiplier: 2, Jitter: retry.FullJitter, MaxRetryAfter: 2 * time.Minute}
 	if got := retry.DefaultPolicy(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}

@@ -1,10 +1,14 @@
 package retry
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -13,7 +17,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/retry/retry/internal/limit"
-	"github.com/retry/retry/internal/wire"
+	"github.com/retry/retry/internal/neterr"
 )
 
 // A Client fetches whole response bodies. It retries as a [Transport] does, and
@@ -31,86 +35,133 @@ type Client struct {
 	// MaxBodyBytes is the largest body accepted, 64 MiB unless positive.
 	MaxBodyBytes int64
 
-	silence time.Duration
-	pacer   Pacer // used if HTTP brings no Transport of ours
+	standIn Transport // used if HTTP's is not a Transport of this package
 }
 
 const (
 	defaultMaxBodyBytes = 64 << 20
-	defaultSilence      = 10 * time.Second
+	defaultStallTimeout = 10 * time.Second
 )
 
 // NewClient returns a Client that makes at most rps attempts a second, in bursts of
-// burst; unless both are positive, every request fails. An attempt fails if the
-// server is silent for 10s. Time in the limiter does not count towards that.
+// burst; unless both are positive, every request fails. Its Transport has a
+// StallTimeout of 10s.
 func NewClient(rps float64, burst int) *Client {
 	var limiter RateLimiter = rate.NewLimiter(min(rate.Limit(rps), rate.Inf), burst)
 	if limit.ValidateBucket(rps, burst) != nil { // that one would hang, or admit everything
 		limiter = NewWeighted(rate.Limit(rps), burst)
 	}
-	return &Client{HTTP: &http.Client{Transport: &Transport{Limiter: limiter}}, silence: defaultSilence}
+	return &Client{HTTP: &http.Client{Transport: &Transport{Limiter: limiter, StallTimeout: defaultStallTimeout}}}
 }
 
-// Do sends req under ctx and returns the response's body.
+// Do sends req under ctx and returns the response's body. What [WithKey], [WithCost] and
+// [WithPolicy] put in req's own context also counts, where ctx does not say otherwise.
 func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 	if req == nil {
 		return nil, errors.New("retry: nil Request")
 	}
-	s := settingsOf(ctx)
-	policy := c.Policy
-	if s.policy != nil {
-		policy = *s.policy
-		policy.inherit(&c.Policy)
-	}
-	s.policy, s.client = &policy, c
-
-	client := http.DefaultClient
-	if c.HTTP != nil {
-		client = c.HTTP
-	}
-	if _, ours := client.Transport.(*Transport); !ours {
-		wrapped := *client
-		wrapped.Transport = &Transport{Transport: client.Transport, Policy: Policy{Pacer: &c.pacer}, implicit: true}
-		client = &wrapped
-	}
-	s.gaveUp = new(atomic.Pointer[error])
-	resp, err := client.Do(req.WithContext(s.attach(ctx)))
-	if err != nil {
-		return nil, withoutURL(err)
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode < http.StatusOK { // an upgraded connection has no end to read to
-		return nil, &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
-	}
-	if why := s.gaveUp.Load(); why != nil {
-		if last, ok := as[*StatusError](*why); ok && last.StatusCode == resp.StatusCode {
-			return nil, *why
-		}
-	}
-	if err := CheckResponse(resp); err != nil {
-		return nil, err
-	}
-	return wire.ReadAll(resp.Body)
+	_, body, err := c.do(ctx, req, nil)
+	return body, err
 }
 
-// load reads a response's body as part of its attempt.
-func (c *Client) load(body *wire.Body, size int64) error {
-	maxBytes := c.MaxBodyBytes
-	if maxBytes <= 0 {
-		maxBytes = defaultMaxBodyBytes
+// do is Do, and also returns the last response, closed, if there was one. Each attempt
+// has a place in g while it is on the wire, unless g is nil.
+func (c *Client) do(ctx context.Context, req *http.Request, g gate) (*http.Response, []byte, error) {
+	if own := settingsOf(req.Context()); own != (settings{}) {
+		ctx = settingsOf(ctx).over(own).attach(ctx)
 	}
-	err := body.Load(size, maxBytes, c.silence)
-	if errors.Is(err, wire.ErrTooLarge) {
-		return Unretryable(err)
+	client := *cmp.Or(c.HTTP, http.DefaultClient)
+	f := &fetch{client: c, base: client.Transport, gate: g}
+	client.Transport = f
+	resp, err := client.Do(req.WithContext(ctx))
+	if err != nil {
+		return nil, nil, neterr.WithoutURL(err)
 	}
+	defer resp.Body.Close()
+	switch n := noteOn(resp); {
+	case resp.StatusCode < http.StatusOK: // an upgraded connection has no end to read to
+		return resp, nil, &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
+	case n.gaveUp != nil && (resp.StatusCode >= http.StatusMultipleChoices || n.throttled):
+		return resp, nil, &stopped{reason: n.gaveUp.reason, attempts: n.gaveUp.attempts, last: takeStatus(resp)}
+	case resp.StatusCode >= http.StatusMultipleChoices:
+		return resp, nil, takeStatus(resp)
+	}
+	body, err := f.read(resp)
+	return resp, body, err
+}
+
+// A fetch is one call of a Client. It is the RoundTripper of a copy of Client.HTTP, which
+// follows the redirects and keeps the cookies.
+type fetch struct {
+	client *Client
+	base   http.RoundTripper // Client.HTTP's own
+	gate   gate
+}
+
+func (f *fetch) RoundTrip(req *http.Request) (*http.Response, error) {
+	if t, ours := f.base.(*Transport); ours {
+		return t.roundTrip(req, t.Transport, f)
+	}
+	return f.client.standIn.roundTrip(req, f.base, f)
+}
+
+// load replaces resp's body with a copy in memory.
+func (f *fetch) load(resp *http.Response) error {
+	defer resp.Body.Close()
+	data, err := f.read(resp)
+	resp.Body = loaded{io.NopCloser(bytes.NewReader(data)), data}
 	return err
+}
+
+// A loaded is a body that is already in memory.
+type loaded struct {
+	io.ReadCloser
+	data []byte
+}
+
+// read returns resp's whole body, unless that is larger than MaxBodyBytes.
+func (f *fetch) read(resp *http.Response) ([]byte, error) {
+	if body, ok := resp.Body.(loaded); ok {
+		return body.data, nil
+	}
+	most := min(f.client.MaxBodyBytes, math.MaxInt64-1)
+	if most <= 0 {
+		most = defaultMaxBodyBytes
+	}
+	var data bytes.Buffer
+	if resp.Body != http.NoBody {
+		const trustedLength = 1 << 20 // a server's word on the length reserves no more than this
+		data.Grow(int(min(max(resp.ContentLength, 0), most, trustedLength)) + bytes.MinRead)
+	}
+	n, err := data.ReadFrom(io.LimitReader(resp.Body, most+1))
+	if n > most {
+		err = Unretryable(fmt.Errorf("retry: response body is larger than MaxBodyBytes (%d)", most))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return data.Bytes(), nil
+}
+
+// A gate bounds the attempts that are on the wire, to its capacity. An attempt enters
+// after the pace and the limiters, and leaves when its body has been read.
+type gate chan struct{}
+
+// enter waits for a place, in order of arrival. Only the first call of leave counts.
+func (g gate) enter(ctx context.Context) (leave func(), err error) {
+	select {
+	case g <- struct{}{}:
+		return sync.OnceFunc(func() { <-g }), nil
+	case <-ctx.Done():
+		return nil, limit.ContextError(ctx)
+	}
 }
 
 // Get returns the body at url.
 func (c *Client) Get(ctx context.Context, url string) ([]byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
-		return nil, withoutURL(err)
+		return nil, neterr.WithoutURL(err)
 	}
 	return c.Do(ctx, req)
 }

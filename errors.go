@@ -1,14 +1,16 @@
 package retry
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"strings"
 	"time"
 
-	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/limit"
+	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/wire"
 )
 
 var (
@@ -38,9 +40,10 @@ func Throttled(err error) error {
 	return mark(marked{error: err, after: header.Absent, throttled: true})
 }
 
+// A marked is an error with one of the marks above.
 type marked struct {
 	error
-	after            time.Duration
+	after            time.Duration // or header.Absent
 	final, throttled bool
 }
 
@@ -64,15 +67,67 @@ func RetryAfter(err error) (time.Duration, bool) { //nolint:revive // named for 
 	return 0, false
 }
 
+// A StatusError is an HTTP response that was not a success. Its message gives the
+// status alone, because headers and bodies can hold secrets.
+type StatusError struct {
+	StatusCode int
+	Header     http.Header
+	Body       []byte // at most the first 4 KiB
+
+	transient bool  // a Transport found it so, for a reason that the fields above may not show
+	gaveUp    error // why a Transport stopped retrying it, or nil
+}
+
+const statusBodyBytes = 4 << 10
+
+func (e *StatusError) Error() string {
+	return strings.TrimSpace(fmt.Sprintf("HTTP %d %s", e.StatusCode, http.StatusText(e.StatusCode)))
+}
+
+// Unwrap returns why a [Transport] gave up retrying the response, or nil if none did.
+func (e *StatusError) Unwrap() error {
+	if e == nil {
+		return nil
+	}
+	return e.gaveUp
+}
+
+// CheckResponse returns nil for a status below 300. Otherwise it closes the body,
+// having waited up to a second for its start, and returns a [*StatusError].
+//
+// If a [Transport] gave up retrying resp, the error also matches the reason, such as
+// [ErrExhausted]. A loop around the Transport then does not multiply its attempts.
+func CheckResponse(resp *http.Response) error {
+	if resp == nil {
+		return errors.New("retry: nil Response")
+	}
+	if resp.StatusCode < http.StatusMultipleChoices {
+		return nil
+	}
+	status := takeStatus(resp)
+	if n := noteOn(resp); n.retried {
+		status.gaveUp = n.gaveUp.reason
+	}
+	return status
+}
+
+// takeStatus closes resp's body, and returns resp as an error.
+func takeStatus(resp *http.Response) *StatusError {
+	body := wire.NewBody(resp.Body)
+	body.Park(wire.MaxWait)
+	return &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: body.Start(statusBodyBytes, 0), transient: noteOn(resp).transient}
+}
+
 // A failure is what an error's chain says about retrying.
 type failure struct {
-	final     bool // it wraps ErrUnretryable or ErrQuotaExceeded
-	marked    bool
-	retryable bool // it has a mark that no inner loop has already acted on
-	exhausted bool // it wraps ErrExhausted, with no mark around that
-	throttled bool
-	after     time.Duration
-	status    *StatusError
+	final     bool          // it wraps ErrUnretryable or ErrQuotaExceeded
+	exhausted bool          // it wraps ErrExhausted, with no mark around that
+	marked    bool          // it has a mark
+	retryable bool          // it has a mark that no inner loop has already acted on
+	throttled bool          // it is marked Throttled
+	after     time.Duration // the longest wait that it asks for, or header.Absent
+	status    *StatusError  // the last in the chain, or nil
+	answer    verdict       // on status
 }
 
 func inspect(err error) failure {
@@ -81,10 +136,12 @@ func inspect(err error) failure {
 	return f
 }
 
-// visit walks the chain once, where errors.Is and errors.As would need seven passes
-// and could not tell which marks lie inside a loop that gave up.
+// visit walks the chain itself, because errors.Is and errors.As could not tell which
+// marks lie inside a loop that gave up. inMark and inLoop say what is around err.
+//
+//nolint:errorlint // it looks at one link at a time
 func (f *failure) visit(err error, inMark, inLoop bool) {
-	switch e := err.(type) { //nolint:errorlint // this is the walk
+	switch e := err.(type) {
 	case *marked:
 		f.marked, inMark = true, true
 		f.retryable = f.retryable || !inLoop
@@ -93,15 +150,15 @@ func (f *failure) visit(err error, inMark, inLoop bool) {
 		inLoop = true
 	case *StatusError:
 		if e != nil {
-			signal := e.signal()
-			f.status, f.throttled, f.after = e, f.throttled || signal.Throttled, max(f.after, signal.Wait())
+			f.status, f.answer = e, judgeStatus(e.StatusCode, e.Header, e.Body)
+			f.after = max(f.after, f.answer.wait)
 		}
 	case limit.Spent:
 		f.after = max(f.after, time.Duration(e))
 	}
 	f.exhausted = f.exhausted || !inMark && is(err, ErrExhausted)
 	f.final = f.final || is(err, ErrUnretryable) || is(err, ErrQuotaExceeded)
-	switch e := err.(type) { //nolint:errorlint // this is the walk
+	switch e := err.(type) {
 	case interface{ Unwrap() error }:
 		f.visit(e.Unwrap(), inMark, inLoop)
 	case interface{ Unwrap() []error }:
@@ -117,39 +174,30 @@ func is(err, target error) bool {
 	return err == target || ok && matcher.Is(target) //nolint:errorlint // one link
 }
 
-// stopped is a call's last error together with why it was not retried again.
+// An explained is a reason for giving up: a sentinel, with a more exact message.
+type explained struct {
+	text     string
+	sentinel error
+}
+
+func (e *explained) Error() string { return e.text }
+func (e *explained) Unwrap() error { return e.sentinel }
+
+// exhausted returns a reason for giving up that matches ErrExhausted.
+func exhausted(why string) error { return &explained{why, ErrExhausted} }
+
+// A stopped is a call's last error together with why it was not retried again.
 type stopped struct {
 	reason   error
-	detail   string
 	attempts int
 	last     error
 }
 
 func (s *stopped) Error() string {
-	why := s.detail
-	if why == "" {
-		why = s.reason.Error()
-	}
-	return fmt.Sprintf("retry: gave up after attempt %d (%s): %v", s.attempts, why, s.last)
+	return fmt.Sprintf("retry: gave up after attempt %d (%v): %v", s.attempts, s.reason, s.last)
 }
 
 func (s *stopped) Unwrap() []error { return []error{s.reason, s.last} }
 
 // Timeout serves url.Error, which asks only the error directly inside it.
-func (s *stopped) Timeout() bool { return isTimeout(s) }
-
-// ended returns why ctx is over, or nil. It reads the clock too, because
-// http.Client's Timeout can cancel a request just before its context ends.
-func ended(ctx context.Context) error {
-	if ctx.Err() == nil {
-		if clock.Left(ctx) > 0 {
-			return nil
-		}
-		// The cause is known only once ctx's timer has run. A custom context may have none.
-		const timerLag = 10 * time.Millisecond
-		if clock.Sleep(ctx, clock.Now()+timerLag, nil) == nil {
-			return context.DeadlineExceeded
-		}
-	}
-	return limit.ContextError(ctx)
-}
+func (s *stopped) Timeout() bool { return neterr.Timeout(s) }

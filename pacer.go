@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -25,74 +26,103 @@ import (
 // it needs no Close. Do not copy it after first use.
 type Pacer struct{ state pace.Pacer }
 
-// callPaced is call with the Policy's Pacer around each attempt.
-func (p *Policy) callPaced(ctx context.Context, unmarked func(error) bool, attempt func(time.Duration) error) error {
-	p.fillDefaults()
-	call := p.pacing(settingsOf(ctx).key)
-	pacer := &p.Pacer.state
-	defer pacer.Abandon(&call) // in case attempt panics
-	l := loop{policy: p, unmarked: unmarked}
-	return l.run(ctx, func(startBy time.Duration) error {
-		if err := pacer.Wait(ctx, &call, startBy); err != nil {
-			return paceRefusal(ctx, err)
-		}
-		err := attempt(startBy)
-		if outcome := outcomeOf(err); err == nil || ctx.Err() == nil {
-			pacer.Done(&call, &outcome)
-		}
-		return err
-	})
+// A pacing is one call's dealings with a Pacer. The zero value paces nothing. For each
+// attempt the loop calls admit, then leave if the attempt queued elsewhere, and then
+// report or abandon.
+type pacing struct {
+	pacer *pace.Pacer
+	call  pace.Call
 }
 
-func (p *Policy) pacing(key string) pace.Call {
-	c := pace.Call{Key: key, Attempts: p.MaxAttempts, Base: p.Base, Max: p.Max, MaxWait: p.MaxRetryAfter, MaxBudgetWait: p.Max}
-	if p.MaxAttempts == Unlimited {
+// An advice is what the Pacer makes of a verdict.
+type advice struct {
+	hold    time.Duration // for which everyone should wait, to be shared through the limiters
+	excused bool          // the attempt does not count as one of the call's failures
+}
+
+// pace returns the pacing of a call under policy, made for key.
+func (p *Pacer) pace(policy *Policy, key string) pacing {
+	full := *policy
+	full.fillDefaults()
+	c := pace.Call{Key: key, Attempts: full.MaxAttempts, Base: full.Base, Max: full.Max, MaxWait: full.MaxRetryAfter, MaxBudgetWait: full.Max}
+	if c.Attempts == Unlimited {
 		c.Attempts, c.MaxBudgetWait = math.MaxInt, clock.Never
+	} else if c.Attempts <= 0 {
+		c.Attempts = maxCounted
 	}
-	return c
+	return pacing{&p.state, c}
 }
 
-func paceRefusal(ctx context.Context, err error) refusal {
+// paceRequest is pace for an HTTP request. queues is whether the loop will call leave.
+func (p *Pacer) paceRequest(policy *Policy, key string, req *http.Request, queues bool) pacing {
+	paced := p.pace(policy, key)
+	paced.call.Queues = queues
+	describe(&paced.call, req)
+	return paced
+}
+
+// admit waits until the next attempt may go, or returns the reason for giving up. A
+// retry must leave by the instant startBy, unless that is zero.
+func (p *pacing) admit(ctx context.Context, startBy time.Duration) error {
+	if p.pacer == nil {
+		return nil
+	}
+	err := p.pacer.Wait(ctx, &p.call, startBy)
 	switch {
+	case err == nil:
+		return nil
 	case ctx.Err() != nil:
-		return refusal{error: limit.ContextError(ctx)}
+		return limit.ContextError(ctx)
 	case errors.Is(err, context.DeadlineExceeded):
-		return refusal{error: err}
+		return err
 	}
-	return refusal{ErrExhausted, err.Error()}
+	return exhausted(err.Error())
 }
 
-// outcomeOf says what a function's result means to a Pacer.
-func outcomeOf(err error) pace.Outcome {
-	if err == nil {
-		return pace.Outcome{Kind: pace.Served}
-	}
-	f := inspect(err)
-	o := pace.Outcome{Kind: pace.Failed}
-	switch {
-	case f.status != nil:
-		signal := f.status.signal()
-		o = responseOutcome(f.status.StatusCode, &signal)
-	case errors.Is(err, ErrQuotaExceeded):
-		return pace.Outcome{Kind: pace.Unknown}
-	case f.final: // an answer, like a 404
-		return pace.Outcome{Kind: pace.Served}
-	}
-	if f.throttled || f.retryable && f.after > 0 {
-		o.Kind, o.Delay = pace.Throttled, max(f.after, 0)
-	}
-	return o
+// leave reports whether an attempt that has since waited for the user's limiters may
+// still go. If not, the loop goes back to admit.
+func (p *pacing) leave(ctx context.Context, startBy time.Duration) bool {
+	return p.pacer == nil || p.pacer.Leave(ctx, &p.call, startBy)
 }
 
-// responseOutcome says what a response means to a Pacer.
-func responseOutcome(status int, s *header.Signal) pace.Outcome {
-	o := pace.Outcome{Kind: pace.Served}
+// report tells the Pacer how the attempt went.
+func (p *pacing) report(v *verdict) advice {
+	if p.pacer == nil {
+		return advice{}
+	}
+	outcome := outcomeOf(v)
+	hold := p.pacer.Done(&p.call, &outcome)
+	if v.ranLong { // what follows is a new call
+		c := &p.call
+		*c = pace.Call{Key: c.Key, Attempts: c.Attempts, Base: c.Base, Max: c.Max, MaxWait: c.MaxWait, MaxBudgetWait: c.MaxBudgetWait}
+	}
+	return advice{hold: hold}
+}
+
+// abandon ends an attempt that has no verdict. It does nothing if there is no such attempt.
+func (p *pacing) abandon() {
+	if p.pacer != nil {
+		p.pacer.Abandon(&p.call)
+	}
+}
+
+// mayHedge reports whether a second copy of the attempt under way would do no harm.
+func (p *pacing) mayHedge() bool { return true }
+
+// outcomeOf says what a verdict means to package pace.
+func outcomeOf(v *verdict) pace.Outcome {
+	var o pace.Outcome
+	s := &v.signal
 	switch {
-	case s.Throttled:
-		o.Kind, o.Delay = pace.Throttled, max(s.Wait(), 0)
-	case status == http.StatusServiceUnavailable:
+	case v.outcome == unknown:
+		return o
+	case v.outcome == served, v.outcome == final:
+		o.Kind = pace.Served
+	case v.outcome == throttled, v.outcome == busy && s.Throttled:
+		o.Kind, o.Delay = pace.Throttled, max(v.wait, 0)
+	case v.outcome == busy:
 		o.Kind = pace.Busy
-	case failedStatus(status):
+	default:
 		o.Kind = pace.Failed
 	}
 	switch q := &s.Requests; {
@@ -107,4 +137,40 @@ func responseOutcome(status int, s *header.Signal) pace.Outcome {
 		}
 	}
 	return o
+}
+
+// credentialHeaders are where APIs take a credential, the commonest first.
+var credentialHeaders = []string{"Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key", "Private-Token", "X-Auth-Token", "X-Shopify-Access-Token", "Ocp-Apim-Subscription-Key"}
+
+// describe tells a pacer which requests are likely to share a limit with req.
+func describe(c *pace.Call, req *http.Request) {
+	c.Host, c.Route = req.URL.Host, routeOf(req.URL.Path)
+	c.Path, c.Query = req.URL.Path, req.URL.RawQuery
+	for _, name := range credentialHeaders {
+		if values := req.Header[name]; len(values) > 0 {
+			c.Credential = values[0]
+			return
+		}
+	}
+}
+
+// routeOf returns the first segment of path that is not "api" or a version.
+func routeOf(path string) string {
+	for start, end := 0, 0; start < len(path); start = end + 1 {
+		for end = start; end < len(path) && path[end] != '/'; { // segments are too short for strings.Cut to pay
+			end++
+		}
+		if segment := path[start:end]; segment != "" && segment != "api" && !isVersion(segment) {
+			return segment
+		}
+	}
+	return ""
+}
+
+// isVersion accepts the likes of v1, V2, v1beta1, 2.0 and 2024-01.
+func isVersion(segment string) bool {
+	if len(segment) > 1 && (segment[0] == 'v' || segment[0] == 'V') {
+		return '0' <= segment[1] && segment[1] <= '9'
+	}
+	return '0' <= segment[0] && segment[0] <= '9' && strings.Trim(segment, "0123456789.-") == ""
 }

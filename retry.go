@@ -29,13 +29,13 @@ import (
 // only if it was marked again. An [Unlimited] outer loop is the exception: it
 // judges such an error as if no inner loop had given up on it.
 func Do(ctx context.Context, p Policy, fn func() error) error {
-	return p.call(ctx, never, func(time.Duration) error { return fn() })
+	return p.run(ctx, false, fn)
 }
 
 // Execute calls op, and retries every error but one marked [Unretryable]. [Do]
 // retries only marked errors, and is otherwise the same.
 func (p Policy) Execute(ctx context.Context, op func(context.Context) error) error {
-	return p.call(ctx, always, func(time.Duration) error { return op(ctx) })
+	return p.run(ctx, true, func() error { return op(ctx) })
 }
 
 // DoValue retries only marked errors: it is [Do] for a function with a result. It
@@ -58,157 +58,206 @@ func ExecuteValue[T any](ctx context.Context, p Policy, op func(context.Context)
 	return value, err
 }
 
-func never(error) bool  { return false }
-func always(error) bool { return true }
-
-func (p *Policy) call(ctx context.Context, unmarked func(error) bool, attempt func(time.Duration) error) error {
-	if p.Pacer != nil {
-		return p.callPaced(ctx, unmarked, attempt)
-	}
-	l := loop{policy: p, unmarked: unmarked}
-	return l.run(ctx, attempt)
-}
-
-// A loop is one call's way through its attempts. Everything that retries uses it.
-// It holds no error: returning one would move all that it points to onto the heap.
-type loop struct {
-	policy     *Policy
-	unmarked   func(error) bool    // decides an unmarked error if RetryIf does not
-	allowed    func(error) bool    // if set, decides in place of marks, RetryIf and unmarked
-	beforeWait func(time.Duration) // if set, runs during the start of each backoff
-
-	failures int
-	startBy  time.Duration // the instant that MaxElapsed ends, or zero
-	began    time.Duration // of the current attempt, if ResetAfter is set
-}
-
-// A refusal is returned by an attempt that could not be started.
-type refusal struct {
-	error
-	detail string
-}
-
-// run calls attempt until it succeeds or must not be repeated. A retry is given
-// the instant by which it must start, if there is one.
-func (l *loop) run(ctx context.Context, attempt func(startBy time.Duration) error) error {
+// run is the loop of Do and Execute. [call.run] takes the same steps for HTTP.
+func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) error {
 	if ctx.Err() != nil {
 		return limit.ContextError(ctx)
 	}
-	if l.policy.MaxElapsed > 0 || l.policy.ResetAfter > 0 {
-		l.restart()
+	r := retrier{policy: *p}
+	r.start()
+	var pace pacing
+	if p.Pacer != nil {
+		pace = p.Pacer.pace(p, settingsOf(ctx).key)
+		defer pace.abandon() // in case fn panics
 	}
-	var previous error
-	for startBy := time.Duration(0); ; startBy = l.startBy {
-		err := attempt(startBy)
-		if err == nil {
-			return nil
+	for {
+		if refusal := pace.admit(ctx, r.startBy()); refusal != nil {
+			return r.giveUp(refusal)
 		}
-		if result := l.backOff(ctx, err, previous); result != nil {
-			return result
+		r.begin()
+		err := fn()
+		if err == nil && p.Pacer == nil {
+			return nil // nobody needs a verdict
 		}
-		previous = err
+		v := r.judge(ctx, err, retryUnmarked)
+		advice := pace.report(&v)
+		if v.refund {
+			settingsOf(ctx).cost.Refund()
+		}
+		if !v.retry {
+			return err
+		}
+		delay, reason := r.next(ctx, &v, advice.excused)
+		if reason == nil {
+			reason = r.backOff(ctx, clock.Now(), delay)
+		}
+		if reason != nil {
+			return r.giveUp(reason)
+		}
 	}
 }
 
-func (l *loop) restart() {
-	l.failures, l.began = 0, clock.Now()
-	if l.policy.MaxElapsed > 0 {
-		l.startBy = clock.Add(l.began, l.policy.MaxElapsed)
+// judge returns the verdict on an attempt of Do or Execute that returned err.
+func (r *retrier) judge(ctx context.Context, err error, retryUnmarked bool) verdict {
+	if err == nil {
+		return newVerdict(served, nil)
 	}
-}
-
-// backOff waits for the retry of a failed attempt, or returns the call's result.
-func (l *loop) backOff(ctx context.Context, err, previous error) error {
-	if r, ok := err.(refusal); ok { //nolint:errorlint // never wrapped
-		return l.stop(previous, r.error, r.detail)
-	}
-	p := l.policy
-	p.fillDefaults()
-	if p.ResetAfter > 0 && clock.Now()-l.began >= p.ResetAfter {
-		l.restart()
-	}
-	l.failures++
 	f := inspect(err)
-	if f.throttled && l.allowed == nil {
-		settingsOf(ctx).cost.Refund()
-	}
+	v := f.verdict(err)
+	v.ranLong = r.policy.ResetAfter > 0 && clock.Now()-r.began >= r.policy.ResetAfter
 	if reason := ended(ctx); reason != nil {
-		if errors.Is(reason, err) { // it only echoes ctx, and must not hide a real failure
-			err = previous
-		}
-		return l.stop(err, reason, "")
-	}
-	if !l.retries(err, &f) {
-		return err
-	}
-	delay, end := l.delay(ctx, err, f.after)
-	if end != nil {
-		return end
-	}
-	wake := clock.Add(clock.Now(), delay)
-	if l.beforeWait != nil {
-		l.beforeWait(delay)
-	}
-	if p.OnRetry != nil {
-		p.OnRetry(ctx, Event{Attempt: l.failures, Delay: delay, Err: err})
-	}
-	if clock.Sleep(ctx, wake, nil) != nil {
-		return l.stop(err, limit.ContextError(ctx), "")
-	}
-	if l.startBy != 0 || p.ResetAfter > 0 {
-		if l.began = clock.Now(); l.startBy != 0 && l.began > l.startBy {
-			return l.stop(err, ErrExhausted, pastMaxElapsed)
-		}
-	}
-	return nil
-}
-
-func (l *loop) retries(err error, f *failure) bool {
-	unlimited := l.policy.MaxAttempts == Unlimited
-	switch {
-	case f.final, f.exhausted && !unlimited:
-		return false
-	case l.allowed != nil:
-		return l.allowed(err)
-	case f.retryable, f.marked && unlimited:
-		return true
-	case l.policy.RetryIf != nil:
-		return l.policy.RetryIf(err)
-	}
-	return l.unmarked(err)
-}
-
-const pastMaxElapsed = "MaxElapsed would pass"
-
-// delay returns the next backoff, which is no less than the server asked for, or
-// the call's result if there is no room for one.
-func (l *loop) delay(ctx context.Context, last error, asked time.Duration) (time.Duration, error) {
-	p := l.policy
-	delay := max(p.Delay(l.failures-1), asked)
-	untilDeadline, untilStartBy := clock.Left(ctx), clock.Never
-	if l.startBy != 0 {
-		untilStartBy = l.startBy - clock.Now()
+		v.interrupt(reason)
+		return v
 	}
 	switch {
-	case l.failures == p.MaxAttempts:
-		return 0, l.stop(last, ErrExhausted, "no attempts left")
-	case asked > p.MaxRetryAfter:
-		return 0, l.stop(last, ErrExhausted, "asked to wait "+asked.String()+", past MaxRetryAfter")
-	case delay > untilStartBy:
-		return 0, l.stop(last, ErrExhausted, pastMaxElapsed)
+	case r.mustStop(&f):
+		v.retry = false
+	case f.retryable, f.marked && r.policy.MaxAttempts == Unlimited:
+		v.retry = true
+	case r.policy.RetryIf != nil:
+		v.retry = r.policy.RetryIf(err)
+	default:
+		v.retry = retryUnmarked
+	}
+	v.settle()
+	if v.ranLong {
+		v.outcome = served // it did its work for a long time before it failed
+	}
+	return v
+}
+
+const (
+	// maxCounted and maxInAll bound the attempts of a call whose MaxAttempts is not set.
+	// The first leaves out those that the Pacer excused, and the second does not.
+	maxCounted = 5
+	maxInAll   = 20
+)
+
+// A retrier counts one call's attempts, and says when it may go again or why it may
+// not. Nothing else does either. Call start, and then begin for each attempt.
+type retrier struct {
+	policy Policy
+	tally
+	began     time.Duration // the instant that the latest attempt left, if ResetAfter is set
+	last      error         // the latest failure
+	backedOff bool          // a retry was begun, whether or not it was sent
+}
+
+// A tally is what a call has used since it began, or since its count was restarted.
+type tally struct {
+	attempts int
+	excused  int           // the attempts that do not count towards maxCounted
+	endsAt   time.Duration // the instant that MaxElapsed passes, or zero
+}
+
+func (r *retrier) start() {
+	if r.policy.MaxElapsed > 0 {
+		r.endsAt = clock.Add(clock.Now(), r.policy.MaxElapsed)
+	}
+}
+
+// restart makes the latest attempt the call's first, because it got something done.
+func (r *retrier) restart() {
+	r.tally = tally{attempts: 1}
+	r.start()
+}
+
+// startBy returns the instant by which the next attempt must leave, or zero for none.
+func (r *retrier) startBy() time.Duration {
+	if r.attempts == 0 {
+		return 0
+	}
+	return r.endsAt
+}
+
+// begin counts an attempt that is leaving.
+func (r *retrier) begin() {
+	r.attempts++
+	if r.policy.ResetAfter > 0 {
+		r.began = clock.Now()
+	}
+}
+
+// mustStop reports whether a failure ends the call, whatever the user's hooks would say.
+func (r *retrier) mustStop(f *failure) bool {
+	return f.final || f.exhausted && r.policy.MaxAttempts != Unlimited
+}
+
+func (r *retrier) outOfAttempts() bool {
+	if most := r.policy.MaxAttempts; most > 0 || most == Unlimited {
+		return r.attempts == most
+	}
+	return r.attempts-r.excused >= maxCounted || r.attempts >= maxInAll
+}
+
+var (
+	errNoAttempts = exhausted("no attempts left")
+	errMaxElapsed = exhausted("MaxElapsed would pass")
+	errNoTime     = &explained{"the wait would pass the deadline", context.DeadlineExceeded}
+)
+
+// next takes a verdict that asks for a retry. It returns the backoff, which is no less
+// than the server asked for, or else the reason for giving up.
+func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay time.Duration, reason error) {
+	if v.ranLong {
+		r.restart()
+	} else if excused {
+		r.excused++
+	}
+	reason = ended(ctx)
+	if !errors.Is(reason, v.err) { // one that only echoes ctx must not hide a real failure
+		r.last = v.err
+	}
+	if reason != nil {
+		return 0, reason
+	}
+
+	p := &r.policy
+	p.fillDefaults()
+	delay = max(p.Delay(r.attempts-1), v.wait)
+	untilDeadline, untilEnd := clock.Left(ctx), clock.Never
+	if r.endsAt != 0 {
+		untilEnd = r.endsAt - clock.Now()
+	}
+	switch {
+	case r.outOfAttempts():
+		return 0, errNoAttempts
+	case v.wait > p.MaxRetryAfter:
+		return 0, exhausted("asked to wait " + v.wait.String() + ", past MaxRetryAfter")
+	case delay > untilEnd:
+		return 0, errMaxElapsed
 	case delay >= untilDeadline && untilDeadline != clock.Never:
-		return 0, l.stop(last, context.DeadlineExceeded, "the wait would pass the deadline")
+		return 0, errNoTime
 	}
-	if asked != header.Absent && p.Jitter != NoJitter {
-		room := min(p.MaxRetryAfter-asked, (min(untilDeadline, untilStartBy)-asked)/2)
-		delay = max(delay, asked+jitter.UpTo(min(asked/5, room)))
+	// Callers that were told the same wait should not all return together.
+	if v.wait != header.Absent && p.Jitter != NoJitter {
+		room := min(p.MaxRetryAfter-v.wait, (min(untilDeadline, untilEnd)-v.wait)/2)
+		delay = max(delay, v.wait+jitter.UpTo(min(v.wait/5, room)))
 	}
 	return delay, nil
 }
 
-func (l *loop) stop(last, reason error, detail string) error {
-	if last == nil {
+// backOff tells OnRetry, and sleeps until delay after the instant from. It returns the
+// reason for giving up, if one arose meanwhile.
+func (r *retrier) backOff(ctx context.Context, from, delay time.Duration) error {
+	r.backedOff = true
+	if r.policy.OnRetry != nil {
+		r.policy.OnRetry(ctx, Event{Attempt: r.attempts, Delay: delay, Err: r.last})
+	}
+	if clock.Sleep(ctx, clock.Add(from, delay), nil) != nil {
+		return limit.ContextError(ctx)
+	}
+	if r.endsAt != 0 && clock.Now() > r.endsAt {
+		return errMaxElapsed
+	}
+	return nil
+}
+
+// giveUp returns the error of a call that wanted another attempt, or its first, and
+// could not have it. Every such call ends here.
+func (r *retrier) giveUp(reason error) error {
+	if r.last == nil {
 		return reason
 	}
-	return &stopped{reason: reason, detail: detail, attempts: l.failures, last: last}
+	return &stopped{reason: reason, attempts: r.attempts, last: r.last}
 }

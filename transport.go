@@ -1,11 +1,20 @@
 package retry
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"net/http"
+	"sync/atomic"
 	"time"
 
+	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/limit"
+	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/replay"
+	"github.com/retry/retry/internal/resume"
+	"github.com/retry/retry/internal/wire"
 )
 
 // A Transport is an [http.RoundTripper] that paces, limits and retries requests.
@@ -21,6 +30,9 @@ import (
 // last attempt had none or the context has ended. Before a backoff, up to 256 KiB
 // of a response move to memory; if that response is returned after all, a longer
 // or stalled body ends in an error.
+//
+// When the body of a GET breaks, its Read asks for the rest and carries on, if the
+// response has a strong validator and net/http did not decompress it.
 type Transport struct {
 	// Transport makes each attempt; nil means [http.DefaultTransport]. A signer or
 	// token source belongs here, where it runs after the waits.
@@ -32,9 +44,23 @@ type Transport struct {
 	// AttemptTimeout, if positive, bounds the time from leaving the Limiter to the
 	// response's headers. It never cuts a body.
 	AttemptTimeout time.Duration
+	// StallTimeout, if positive, bounds any silence of the server: before the headers,
+	// and while a Read of the body waits. An upload that moves is not silence, and
+	// neither is the time between Reads.
+	StallTimeout time.Duration
+	// HedgeAfter, if positive, sends a second copy of a GET or HEAD that has no headers
+	// back after that long. The first good answer wins, and the other is cancelled.
+	// Copies pay the Limiter and add at most a tenth to the attempts. None is sent to a
+	// service that is being paced or is failing.
+	HedgeAfter time.Duration
 	// ShouldRetry, if set, replaces [Transient]. It may read up to 256 KiB of the
-	// body, and the caller still gets all of it. It cannot make a request safe to repeat.
+	// body, waiting a second at most if the status is 400 or more, and the caller still
+	// gets all of it. It cannot make a request safe to repeat.
 	ShouldRetry func(*http.Request, *http.Response, error) bool
+	// IsThrottle, if set, names further responses, of any status, as refusals for rate
+	// that had no effect. Like a 429 they are paced, and sent again whatever the method.
+	// wait is zero if unknown. It may read the body as ShouldRetry may.
+	IsThrottle func(*http.Response) (wait time.Duration, ok bool)
 	// Idempotent, if set, names further requests as safe to repeat.
 	Idempotent func(*http.Request) bool
 	// OnWait, if set, is told of each attempt that spent a millisecond or more
@@ -48,8 +74,8 @@ type Transport struct {
 	DisablePacing bool
 
 	pacer    Pacer
-	implicit bool // set if a Client made this for want of one in its HTTP
 	inFlight limit.Slots
+	hedges   hedgeBudget
 }
 
 // Default returns a Transport over [http.DefaultTransport] that obeys all the limiters.
@@ -66,14 +92,498 @@ func Custom(base http.RoundTripper, limiters ...RateLimiter) *Transport {
 
 // CloseIdleConnections closes those of the inner transport, if it can.
 func (t *Transport) CloseIdleConnections() {
-	if base, ok := t.base().(interface{ CloseIdleConnections() }); ok {
+	if base, ok := orDefault(t.Transport).(interface{ CloseIdleConnections() }); ok {
 		base.CloseIdleConnections()
 	}
 }
 
-func (t *Transport) base() http.RoundTripper {
-	if t.Transport == nil {
+func orDefault(base http.RoundTripper) http.RoundTripper {
+	if base == nil {
 		return http.DefaultTransport
 	}
-	return t.Transport
+	return base
+}
+
+// RoundTrip implements [http.RoundTripper].
+func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	return t.roundTrip(req, t.Transport, nil)
+}
+
+// roundTrip sends req through base. f is nil unless a Client is calling.
+func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
+	c := call{route: route{Transport: t, base: orDefault(base)}, req: req, body: replay.New(req)}
+	c.terms = terms{fetch: f, stall: t.StallTimeout, hedgeAfter: t.HedgeAfter}
+	c.standIn = f != nil && t == &f.client.standIn
+	defer c.close()
+	if req.URL == nil {
+		return nil, errors.New("retry: nil Request.URL")
+	}
+	c.nest()
+	c.configure()
+	c.retrier.start()
+	return c.run(c.req.Context())
+}
+
+// A call is one request on its way through a Transport. The rest of this file follows
+// it in order, and transient.go has how its attempts are judged.
+type call struct {
+	route
+	req        *http.Request
+	body       replay.Body
+	settings   settings
+	repeatable bool     // req is safe to send again after it may have had an effect
+	outer      *attempt // of the Transport above this one that req carries out, or nil
+	standIn    bool     // the Transport is a Client's own, which leaves retrying to any beneath it
+	wholeOnly  bool     // do not resume the response's body
+	forRest    bool     // req asks for the rest of a body, which the reader of that body will check
+
+	retrier retrier
+	pace    pacing
+
+	waiting    *attempt // being admitted
+	latest     *attempt // the last that was sent; earlier ones hold nothing but memory
+	uncertain  *attempt // the first of a write that failed, but may have had an effect
+	handedOver bool     // latest's response is the caller's to close
+}
+
+// A route is where a call's attempts go, and how.
+type route struct {
+	*Transport
+	base http.RoundTripper
+	terms
+}
+
+// terms are the settings that a Transport takes over with a request from one above it.
+type terms struct {
+	fetch             *fetch // nil unless a Client is calling
+	stall, hedgeAfter time.Duration
+}
+
+// An attempt is one send of a call's request. It is also the context of that send, and
+// so the token by which a Transport further in knows that it is nested.
+type attempt struct {
+	wire.Attempt
+	request http.Request  // the copy that is sent
+	of      *http.Request // the call's
+	terms   terms
+
+	paid                limit.Payments
+	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
+
+	// Once sent, it has one of these.
+	resp *http.Response
+	err  error
+
+	// These come from the verdict, if that asked for a retry.
+	failure   error
+	throttled bool
+
+	innerDecided atomic.Bool // the Transport further in retried the request, or would not send it
+}
+
+type attemptKey struct{}
+
+// Value implements [context.Context].
+func (a *attempt) Value(key any) any {
+	if key == (attemptKey{}) {
+		return a
+	}
+	return a.Attempt.Value(key)
+}
+
+// nest takes the request over if it is an attempt of a Transport above this one, so that
+// attempts do not multiply. Any other request that shares such an attempt's context, as
+// a signer's for a token does, has nothing to do with that attempt.
+func (c *call) nest() {
+	ctx := c.req.Context()
+	outer, ok := ctx.Value(attemptKey{}).(*attempt)
+	if !ok {
+		return
+	}
+	theirs, ours := outer.of, c.req
+	if theirs.Method != ours.Method || theirs.URL.Host != ours.URL.Host || theirs.URL.Path != ours.URL.Path {
+		c.req = c.req.WithContext(outer.Aside(ctx))
+		return
+	}
+	outer.Delegate()
+	if outer.leaveGate != nil {
+		outer.leaveGate() // our own attempts take it, after our waits
+	}
+	c.outer = outer
+	c.terms = terms{cmp.Or(c.fetch, outer.terms.fetch), cmp.Or(c.stall, outer.terms.stall), cmp.Or(c.hedgeAfter, outer.terms.hedgeAfter)}
+}
+
+// configure merges the policies, the context's over the Client's over the Transport's.
+func (c *call) configure() {
+	c.settings = settingsOf(c.req.Context())
+	p := &c.retrier.policy
+	*p = c.Policy
+	if c.fetch != nil {
+		*p = c.fetch.client.Policy
+		p.inherit(&c.Policy)
+	}
+	if c.settings.policy != nil {
+		base := *p
+		*p = *c.settings.policy
+		p.inherit(&base)
+	}
+	p.ResetAfter = 0
+	p.fillDefaults()
+	c.repeatable = idempotent(c.req) || c.Idempotent != nil && c.Idempotent(c.req)
+	if !c.DisablePacing {
+		c.pace = cmp.Or(p.Pacer, &c.pacer).paceRequest(p, c.settings.key, c.req, c.hasLimits())
+	}
+}
+
+// run is the loop of every HTTP request. [Policy.run] takes the same steps for a function.
+func (c *call) run(ctx context.Context) (*http.Response, error) {
+	for {
+		if refusal := c.admit(ctx); refusal != nil {
+			return c.giveUp(ctx, refusal)
+		}
+		c.send(ctx)
+		v := c.judge(ctx)
+		excused := c.report(ctx, &v)
+		if !v.retry && c.conflictsWithItself() {
+			return c.giveUpUncertain(ctx)
+		}
+		if !v.retry && c.readBody() {
+			v = c.judge(ctx) // the body broke
+		}
+		if !v.retry {
+			return c.handOver()
+		}
+		if reason := c.backOff(ctx, &v, excused); reason != nil {
+			return c.giveUp(ctx, reason)
+		}
+	}
+}
+
+// admit prepares the next attempt, and waits until it may leave.
+func (c *call) admit(ctx context.Context) (err error) {
+	if ctx.Err() != nil {
+		return limit.ContextError(ctx)
+	}
+	if c.waiting, err = c.newAttempt(); err != nil {
+		return err
+	}
+	if c.OnWait != nil {
+		defer c.reportWait(ctx, clock.Now())
+	}
+	if !c.hasLimits() {
+		return c.pace.admit(ctx, c.retrier.startBy())
+	}
+	return c.passLimits(ctx, c.waiting, &c.pace)
+}
+
+func (c *call) newAttempt() (_ *attempt, err error) {
+	a := &attempt{of: c.req, terms: c.terms}
+	a.request = *c.req.WithContext(a)
+	if a.request.Body, a.request.GetBody, err = c.body.Open(); err != nil {
+		return nil, err
+	}
+	// Only our own loop repeats a PUT or DELETE that may have had an effect. It has to know
+	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.
+	write := (c.req.Method == http.MethodPut || c.req.Method == http.MethodDelete) && !hasIdempotencyKey(c.req)
+	a.Prepare(c.req.Context(), &a.request, wire.Options{
+		Base: c.base, Repeatable: c.repeatable && !write, Abortable: c.hedgeAfter > 0,
+		Timeout: c.AttemptTimeout, Stall: c.stall,
+	})
+	return a, nil
+}
+
+func (c *call) reportWait(ctx context.Context, since time.Duration) {
+	if waited := clock.Now() - since; waited >= time.Millisecond {
+		c.OnWait(ctx, waited)
+	}
+}
+
+// hasLimits reports whether an attempt may have to wait for anything but the pace.
+func (c *call) hasLimits() bool {
+	return c.Limiter != nil || c.MaxInFlight > 0 || c.fetch != nil && c.fetch.gate != nil
+}
+
+// limitRequest describes the call to the user's limiters.
+func (c *call) limitRequest() limit.Request {
+	key := cmp.Or(c.settings.key, c.req.URL.Host)
+	return limit.Request{Key: key, Cost: c.settings.cost, MaxHold: c.retrier.policy.MaxRetryAfter, WithKey: WithKey}
+}
+
+// passLimits takes a through the learned pace and then the user's limits. A spent quota
+// refuses before anything waits, and quotas are charged only when a is about to leave.
+func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
+	var room limit.Room
+	request, startBy := c.limitRequest(), c.retrier.startBy()
+	limiters := room.Resolve(limit.GateOf(c.Limiter), request.Key)
+	defer limiters.Release()
+	if err := limiters.Check(ctx, request); err != nil {
+		return err
+	}
+	for {
+		if err := pace.admit(ctx, startBy); err != nil {
+			return err
+		}
+		if err := c.awaitLimits(ctx, a, limiters, startBy); err != nil {
+			return err
+		}
+		if pace.leave(ctx, startBy) {
+			break
+		}
+		a.release() // the pace changed meanwhile, so it queues again
+		limiters.Payments().Refund()
+	}
+	if err := limiters.Charge(ctx, request); err != nil {
+		return err
+	}
+	a.paid = limiters.Payments()
+	if a.freeSlot != nil || a.leaveGate != nil {
+		stop := context.AfterFunc(c.req.Context(), a.release) // a cancelled caller may never close the body
+		a.OnEnd = func() { stop(); a.release() }
+	}
+	return nil
+}
+
+// awaitLimits waits for a slot, the limiters and a Client's gate, until startBy if that is
+// not zero. The slot comes first: tokens earned while waiting for one would leave in a burst.
+func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan, startBy time.Duration) (err error) {
+	endsFirst := startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
+	if endsFirst {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, startBy-clock.Now())
+		defer cancel()
+	}
+	request := c.limitRequest()
+	if c.MaxInFlight > 0 {
+		a.freeSlot, err = c.inFlight.Acquire(ctx, request.Key, c.MaxInFlight)
+	}
+	if err == nil {
+		err = limiters.Wait(ctx, request)
+	}
+	if err == nil && c.fetch != nil && c.fetch.gate != nil {
+		if a.leaveGate, err = c.fetch.gate.enter(ctx); err != nil {
+			limiters.Payments().Refund()
+		}
+	}
+	if endsFirst && errors.Is(err, context.DeadlineExceeded) {
+		return errMaxElapsed
+	}
+	return err
+}
+
+// release frees the attempt's slot, and its place in a Client's gate.
+func (a *attempt) release() {
+	if a.freeSlot != nil {
+		a.freeSlot()
+	}
+	if a.leaveGate != nil {
+		a.leaveGate()
+	}
+}
+
+// abandon releases an attempt that will not be sent.
+func (a *attempt) abandon() {
+	if a.request.Body != nil {
+		_ = a.request.Body.Close()
+	}
+	a.release()
+	a.Close()
+}
+
+// send sends the attempt that was admitted, which becomes the latest.
+func (c *call) send(ctx context.Context) {
+	c.latest, c.waiting = c.waiting, nil
+	c.retrier.begin()
+	if c.hedgeAfter > 0 && hedgeable(c.req) {
+		c.sendHedged(ctx)
+	} else {
+		c.latest.send()
+	}
+}
+
+// send puts the attempt on the wire. Every request that really leaves passes here.
+func (a *attempt) send() {
+	a.resp, a.err = a.Send(&a.request)
+	if a.err != nil {
+		return
+	}
+	var inner note
+	if a.Delegated() {
+		inner = noteOn(a.resp)
+	}
+	if sent := a.resp.Request; sent == nil || sent.URL == a.of.URL {
+		a.resp.Request = a.of
+	} else { // the inner transport's own, but not with a context that ends with the body
+		a.resp.Request = sent.WithContext(a.of.Context())
+	}
+	if inner.gaveUp != nil {
+		inner.attach(a.resp)
+	}
+}
+
+// report gives the verdict to the pacer and the limiters. It returns whether the attempt
+// is excused from the count.
+func (c *call) report(ctx context.Context, v *verdict) (excused bool) {
+	if v.refund {
+		c.latest.paid.Refund()
+	}
+	advice := c.pace.report(v)
+	if advice.hold > 0 && advice.hold <= c.retrier.policy.MaxRetryAfter {
+		limiters := new(limit.Room).Resolve(limit.GateOf(c.Limiter), c.limitRequest().Key)
+		defer limiters.Release()
+		limiters.Hold(ctx, advice.hold)
+	}
+	return advice.excused
+}
+
+// readBody makes the body of a final response resumable, and under a Client reads it as
+// part of the attempt. It reports whether that failed, and so became the attempt's error.
+func (c *call) readBody() (broke bool) {
+	a := c.latest
+	if a.resp == nil || a.resp.StatusCode/100 != 2 || c.forRest {
+		return false
+	}
+	// The outermost Transport resumes, so that what lies beneath it sees each request.
+	// But under a Client the innermost reads the body, since it is the one that retries.
+	if !c.wholeOnly && (c.outer == nil || c.fetch != nil) {
+		if reader := resume.New(c.req, a.resp); reader != nil {
+			reader.Fetch = (&download{route: c.route, tally: c.retrier.tally}).fetchRest
+			a.resp.Body, c.wholeOnly = reader, true // if that fails, a retry need not try it again
+		}
+	}
+	if c.fetch == nil {
+		return false
+	}
+	if err := c.fetch.load(a.resp); err != nil {
+		a.resp, a.err = nil, neterr.FromConnection(err)
+		if c.outer != nil { // it never saw the response, and might take the request for unsent
+			c.outer.innerDecided.Store(true)
+		}
+	}
+	return a.err != nil
+}
+
+// backOff waits for the retry that v asks for, or returns the reason for giving up.
+func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
+	delay, reason := c.retrier.next(ctx, v, excused)
+	from := clock.Now()
+	if a := c.latest; a != nil {
+		a.failure, a.throttled = v.err, v.outcome == throttled
+		if reason == nil {
+			c.park(ctx, v, delay)
+		}
+	}
+	if reason != nil {
+		return reason
+	}
+	return c.retrier.backOff(ctx, from, delay)
+}
+
+// park frees the latest attempt's connection and slot for a backoff of this length. It
+// keeps the response, which is the call's result if no retry can be sent.
+func (c *call) park(ctx context.Context, v *verdict, delay time.Duration) {
+	a := c.latest
+	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
+		c.uncertain = a
+	}
+	if a.resp != nil {
+		const shortest = wire.MaxWait / 4 // a body can trail its headers by a round trip
+		a.Body().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
+		fillBody(v.err, a.Body(), 0)
+	}
+}
+
+// giveUp ends a call that wanted another attempt. Its result is the latest response, if
+// there is one and the context has not ended.
+func (c *call) giveUp(ctx context.Context, reason error) (*http.Response, error) {
+	err := c.retrier.giveUp(reason)
+	a := c.latest
+	if a == nil || a.resp == nil || ended(ctx) != nil {
+		return nil, err
+	}
+	why, _ := neterr.As[*stopped](err)
+	note{transient: IsTransient(a.failure), throttled: a.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(a.resp)
+	return c.handOver()
+}
+
+var errUncertain = exhausted("the resend failed a precondition, perhaps because an earlier attempt succeeded")
+
+// giveUpUncertain ends the call with the failure that left its effect open.
+func (c *call) giveUpUncertain(ctx context.Context) (*http.Response, error) {
+	c.latest.Close()
+	c.latest, c.retrier.last = c.uncertain, c.uncertain.failure
+	return c.giveUp(ctx, errUncertain)
+}
+
+// handOver returns the result of the latest attempt, whose response is now the caller's.
+func (c *call) handOver() (*http.Response, error) {
+	a := c.latest
+	if a.resp != nil {
+		if c.fetch != nil && a.resp.StatusCode >= http.StatusMultipleChoices {
+			a.Body().Park(wire.MaxWait) // http.Client would wait without end for a redirect's body
+		}
+		c.handedOver = true
+	}
+	return a.resp, a.err
+}
+
+// close releases all that was not handed to the caller, even after a panic.
+func (c *call) close() {
+	c.body.Close()
+	c.pace.abandon()
+	if c.waiting != nil {
+		c.waiting.abandon()
+	}
+	if c.latest != nil && !c.handedOver {
+		c.latest.Close()
+	}
+	if c.outer != nil && (c.retrier.backedOff || c.latest == nil || c.latest.innerDecided.Load()) {
+		c.outer.innerDecided.Store(true)
+	}
+}
+
+// A download is what a call leaves behind, in case the body of its response breaks.
+type download struct {
+	route route
+	tally tally
+}
+
+// fetchRest is a [resume.Fetch]. It takes the break as the failure of the latest attempt,
+// and goes on with the loop from there.
+func (d *download) fetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
+	ctx := rest.Context()
+	c := call{route: d.route, req: rest, body: replay.New(rest), forRest: true}
+	defer c.close()
+	c.configure()
+	c.retrier.tally = d.tally
+	if progressed {
+		c.retrier.restart()
+	}
+	failure := neterr.FromConnection(cause)
+	if ended(ctx) != nil {
+		return nil, cause
+	}
+	v := c.judgeError(ctx, failure)
+	if v.retry {
+		c.decideRetry(ctx, &v)
+	}
+	if !v.retry {
+		return nil, cause
+	}
+	if reason := c.backOff(ctx, &v, false); reason != nil {
+		return nil, c.retrier.giveUp(reason)
+	}
+	resp, err := c.run(ctx)
+	d.tally = c.retrier.tally
+	why, gaveUp := neterr.As[*stopped](err)
+	if resp != nil && noteOn(resp).gaveUp != nil {
+		why, gaveUp = noteOn(resp).gaveUp, true
+		_ = resp.Body.Close()
+	}
+	switch {
+	case gaveUp:
+		return nil, &stopped{reason: why.reason, attempts: why.attempts, last: fmt.Errorf("%w, and then %w", failure, why.last)}
+	case err != nil:
+		return nil, cause
+	}
+	return resp, nil
 }

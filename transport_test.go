@@ -939,14 +939,14 @@ func TestTransportShouldRetry(t *testing.T) {
 func TestTransportPeekAtStalledErrorEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		rt := httpTransport(httpDrip(400, 0, time.Hour))
+		start := time.Now()
 		rt.ShouldRetry = func(_ *http.Request, resp *http.Response, _ error) bool {
-			_, _ = io.ReadAll(resp.Body)
+			if body, err := io.ReadAll(resp.Body); string(body) != "x" || err == nil || time.Since(start) != time.Second {
+				t.Errorf("peeked at %q, then %v after %v", body, err, time.Since(start))
+			}
 			return false
 		}
-		start := time.Now()
-		if got := httpGet(t, rt, httpURL); got.body != "x" || !errors.Is(got.err, io.ErrUnexpectedEOF) || time.Since(start) != time.Second {
-			t.Errorf("got %+v after %v", got, time.Since(start))
-		}
+		httpGet(t, rt, httpURL).want(t, 400, "xx")
 	})
 }
 

@@ -1,5 +1,5 @@
 // Package wire makes one HTTP attempt that can be timed out, abandoned, and kept
-// from being resent behind our back.
+// from being resent unsafely by net/http.
 package wire
 
 import (
@@ -9,152 +9,150 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/retry/retry/internal/neterr"
 )
 
 var errNoResponse = errors.New("retry: the inner transport returned neither a response nor an error")
 
-// An Attempt is one send of a request. It is also the context of that send, which
-// ends with the response's body.
-type Attempt struct {
-	Request    http.Request // a copy, to be adjusted before Send
-	Repeatable bool         // the request is safe to send twice
-	OnEnd      func()       // called once, when the attempt no longer uses a connection
+// Options say how an attempt is made.
+type Options struct {
+	Base       http.RoundTripper
+	Repeatable bool          // net/http may resend the request even if it may have had an effect
+	Abortable  bool          // Abort may be called during Send
+	Timeout    time.Duration // if positive, bounds the wait for the response's headers
+	Stall      time.Duration // if positive, bounds each silence of the server
+}
 
-	parent    context.Context
-	setup     sync.Once
-	live      context.Context
-	cancel    context.CancelCauseFunc
-	watch     *watch
-	unwatched bool // no resend that net/http can make would matter
-	silence   *watchdog
-	nested    atomic.Bool
-	inner     atomic.Int32
+// An Attempt is one send of a request. It is also the context of that send, which
+// ends with the response's body. Call Prepare, then Send at most once, then Close.
+type Attempt struct {
+	// OnEnd, if set before Send, is called once, when the attempt no longer uses a connection.
+	OnEnd func()
+
+	options     Options
+	parent      context.Context
+	cancellable bool    // the context needs a cancel of its own
+	watch       *watch  // nil if net/http's progress does not matter
+	upload      *upload // nil if the use of the request's body does not matter
+
+	setup  sync.Once // sets live and cancel
+	live   context.Context
+	cancel context.CancelCauseFunc
+
+	failedBeforeUpload bool // see upload.neverBegan
+
+	delegated atomic.Bool
 	ended     atomic.Bool
 	body      Body
 }
 
-// New prepares an attempt at req.
-func New(req *http.Request) *Attempt {
-	a := &Attempt{parent: req.Context()}
-	a.Request = *req.WithContext((*attemptContext)(a))
-	return a
+// Prepare readies the attempt to send req under parent, and may change req's fields.
+// req must be a copy whose context is the Attempt, or wraps it.
+func (a *Attempt) Prepare(parent context.Context, req *http.Request, o Options) {
+	a.parent, a.options = parent, o
+	to := originOf(o.Base, req)
+	mayUseHTTP2 := !to.onlyHTTP1(req)
+	if !o.Repeatable || mayUseHTTP2 && resendsAfterProtocolError {
+		a.watch = &watch{attempt: a, mayUseHTTP2: mayUseHTTP2}
+	}
+	// Closing the body of net/http's own response frees all that the request held.
+	// Any other transport may be relying on the context for that.
+	a.cancellable = to.base == nil || a.watch != nil || o.Abortable || o.Timeout > 0 || o.Stall > 0
+	if req.Body != nil && req.Body != http.NoBody && (o.Stall > 0 || !o.Repeatable && to.base == nil) {
+		a.upload = follow(req)
+	}
+	if !o.Repeatable {
+		dropBlankKeys(req)
+	}
 }
 
-// Send makes the attempt. A positive limit bounds the wait for the response's
-// headers; with silence set, it starts again whenever the upload moves.
-func (a *Attempt) Send(base http.RoundTripper, limit time.Duration, silence bool) (resp *http.Response, err error) {
-	own, _ := base.(*http.Transport)
-	to := origin{own, a.Request.URL.Host}
-	if a.Repeatable {
-		a.unwatched = to.onlyHTTP1(&a.Request)
-	} else {
-		to.preventResend(&a.Request)
+// Send makes the attempt. The body of its response is the Attempt's Body.
+func (a *Attempt) Send(req *http.Request) (*http.Response, error) {
+	timeout, stall := a.newWatchdog(a.options.Timeout, false), a.newWatchdog(a.options.Stall, true)
+	if a.upload != nil {
+		a.upload.stall = stall
 	}
-	var timer *watchdog
-	if limit > 0 {
-		if timer = a.startWatchdog(limit); silence {
-			a.silence = timer
-			if body := a.Request.Body; body != nil && body != http.NoBody {
-				a.Request.Body = upload{progress{body, timer}}
-			}
-		}
-	}
-	resp, err = base.RoundTrip(&a.Request)
+	timeout.start()
+	stall.start()
+	resp, err := a.roundTrip(req)
+	timedOut, stalled := timeout.stop(), stall.stop()
 	switch {
-	case timer != nil && timer.stop():
-		err = timeout(limit)
-	case err != nil:
-		if cause := context.Cause(a.context()); cause == errResend || cause == errRefused { //nolint:errorlint // the watch's own
-			err = cause
-		}
-	case resp == nil:
+	case timedOut || stalled || err != nil && a.watch.stoppedResend():
+		err = context.Cause(a.context())
+	case err == nil && resp == nil:
 		err = errNoResponse
 	}
 	if err != nil {
 		if resp != nil && resp.Body != nil {
 			_ = resp.Body.Close()
 		}
-		a.End()
-		return nil, err
+		a.failedBeforeUpload = a.upload.neverBegan(req, err)
+		a.end()
+		return nil, neterr.FromConnection(err)
 	}
-	to.answered(resp)
 	a.adopt(resp)
 	return resp, nil
 }
 
-// End releases what the attempt holds. Closing the response's body calls it.
-func (a *Attempt) End() {
+// Abort cancels the attempt's context. It is safe to call at any time after Prepare.
+func (a *Attempt) Abort(cause error) {
+	a.context()
+	if a.cancel != nil {
+		a.cancel(cause)
+	}
+}
+
+// Close releases all that the attempt holds. It must not be called during Send.
+func (a *Attempt) Close() {
+	if a.body.source != nil {
+		_ = a.body.Close()
+	}
+	a.end()
+}
+
+// end cancels the context and calls OnEnd, the first time that it is called.
+func (a *Attempt) end() {
 	if a.ended.Swap(true) {
 		return
 	}
-	a.setup.Do(func() { a.live = a.parent })
-	if a.cancel != nil {
-		a.cancel(nil)
-	}
+	a.setup.Do(func() { a.live = a.parent }) // nobody has looked at it, so nothing needs cancelling
+	a.Abort(nil)
 	if a.OnEnd != nil {
 		a.OnEnd()
 	}
 }
 
-func (a *Attempt) abort(cause error) {
-	if a.context(); a.cancel != nil {
-		a.cancel(cause)
-	}
-}
+// Delegate says that a Transport further in has taken the request over. That one
+// guards its own attempts, and its waits are not the server's silence.
+func (a *Attempt) Delegate() { a.delegated.Store(true) }
+
+// Delegated reports whether Delegate was called.
+func (a *Attempt) Delegated() bool { return a.delegated.Load() }
 
 // context builds the real context when somebody first looks at it, so an inner
 // transport that answers from memory does not pay for one.
 func (a *Attempt) context() context.Context {
+	if !a.cancellable {
+		return a.parent
+	}
 	a.setup.Do(func() {
 		a.live, a.cancel = context.WithCancelCause(a.parent)
-		if !a.unwatched {
-			a.watch = &watch{cancel: a.cancel, repeatable: a.Repeatable, nested: &a.nested}
+		if a.watch != nil {
 			a.live = a.watch.attach(a.live)
 		}
 	})
 	return a.live
 }
 
-type attemptContext Attempt
+// Deadline implements [context.Context].
+func (a *Attempt) Deadline() (time.Time, bool) { return a.parent.Deadline() }
 
-type outerKey struct{}
+// Done implements [context.Context].
+func (a *Attempt) Done() <-chan struct{} { return a.context().Done() }
 
-func (c *attemptContext) Deadline() (time.Time, bool) { return c.parent.Deadline() }
-func (c *attemptContext) Done() <-chan struct{}       { return (*Attempt)(c).context().Done() }
-func (c *attemptContext) Err() error                  { return (*Attempt)(c).context().Err() }
+// Err implements [context.Context].
+func (a *Attempt) Err() error { return a.context().Err() }
 
-func (c *attemptContext) Value(key any) any {
-	if key == (outerKey{}) {
-		return (*Attempt)(c)
-	}
-	return (*Attempt)(c).context().Value(key)
-}
-
-// Nest returns the outer attempt that req carries out, if there is one, and tells
-// it that an inner Transport has taken over. A request for another path, such as a
-// signer's for a token, is not part of it.
-func Nest(req *http.Request) *Attempt {
-	outer, ok := req.Context().Value(outerKey{}).(*Attempt)
-	if !ok || outer.Request.URL.Path != req.URL.Path {
-		return nil
-	}
-	outer.nested.Store(true)
-	if outer.silence != nil { // the inner one's waits are not the server's silence
-		outer.silence.disarm()
-	}
-	return outer
-}
-
-// Nested reports whether an inner Transport took over.
-func (a *Attempt) Nested() bool { return a.nested.Load() }
-
-// Sends returns how many attempts this one came to in the innermost Transport.
-func (a *Attempt) Sends() int {
-	if a.Nested() {
-		return int(a.inner.Load())
-	}
-	return 1
-}
-
-// Include adds an inner Transport's finished attempt to Sends.
-func (a *Attempt) Include(inner *Attempt) { a.inner.Add(int32(inner.Sends())) }
+// Value implements [context.Context].
+func (a *Attempt) Value(key any) any { return a.context().Value(key) }

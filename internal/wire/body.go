@@ -2,12 +2,10 @@ package wire
 
 import (
 	"bytes"
-	"errors"
+	"context"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 )
@@ -15,58 +13,67 @@ import (
 const (
 	// MaxKept bounds what is held in memory of a failed or inspected response.
 	MaxKept = 256 << 10
-	// MaxStall bounds the wait for that much.
-	MaxStall = time.Second
-	// closeGrace is how long a cancelled read has to return before its body is closed
-	// under it. Cancelling comes first because Go 1.27.1 can deadlock on such a Close.
-	closeGrace = 100 * time.Millisecond
+	// MaxWait bounds the time spent waiting for those bytes, in all.
+	MaxWait = time.Second
 )
 
 var (
 	errCutShort = fmt.Errorf("retry: the rest of this failed response was discarded: %w", io.ErrUnexpectedEOF)
-	errPeekSize = fmt.Errorf("retry: ShouldRetry may read at most %d KiB", MaxKept>>10)
-	// ErrTooLarge is the failure of Load.
-	ErrTooLarge = errors.New("retry: response body is larger than MaxBodyBytes")
+	errPeekSize = fmt.Errorf("retry: a hook may read at most %d KiB of a response", MaxKept>>10)
+	errPeekTime = fmt.Errorf("retry: a hook may wait at most %v for a failed response", MaxWait)
 )
 
 // A Body is a response's body, whose start may have been read ahead. Its end, or
-// closing it, ends the attempt.
+// closing it, ends the attempt. Only Close may be called during another method.
 type Body struct {
 	attempt *Attempt
 	source  io.ReadCloser
-	ahead   []byte
-	err     error // what follows ahead, once source has ended
-	closed  atomic.Bool
+	stall   atomic.Pointer[watchdog] // times each read of source; may be nil
+
+	ahead   []byte        // read from source, but not yet by the caller
+	err     error         // what follows ahead, once source has ended
+	pending chan chunk    // the result of a read of source that nobody has collected yet
+	waited  time.Duration // for reads ahead
+
+	inBackground atomic.Bool // a read ahead is under way
+	closed       atomic.Bool
+}
+
+// A chunk is the result of one read.
+type chunk struct {
+	data []byte
+	err  error
 }
 
 // adopt ties the attempt's end to resp's body.
 func (a *Attempt) adopt(resp *http.Response) {
-	a.body.attempt, a.body.source = a, resp.Body
+	b := &a.body
+	b.attempt, b.source = a, resp.Body
 	if resp.Body == nil || resp.Body == http.NoBody {
-		resp.Body, a.body.source, a.body.err = http.NoBody, http.NoBody, io.EOF
-		a.End()
-	} else if w, ok := resp.Body.(io.Writer); ok {
-		resp.Body = upgraded{&a.body, w}
+		resp.Body, b.source, b.err = http.NoBody, http.NoBody, io.EOF
+		a.end()
+	} else if w, ok := resp.Body.(io.Writer); ok && resp.StatusCode < http.StatusOK {
+		resp.Body = upgraded{b, w} // it may be silent for as long as its two ends like
 	} else {
-		resp.Body = &a.body
+		resp.Body = b
+		b.stall.Store(a.newWatchdog(a.options.Stall, true))
 	}
 }
 
 // Body returns the body of the response that Send returned.
 func (a *Attempt) Body() *Body { return &a.body }
 
-// BodyOf returns the body of any response as a Body.
-func BodyOf(resp *http.Response) *Body {
-	if b, ok := resp.Body.(*Body); ok {
-		return b
-	}
+// NewBody returns the body of any response as a Body.
+func NewBody(body io.ReadCloser) *Body {
 	a := new(Attempt)
-	a.End() // there is no context to cancel
-	a.adopt(&http.Response{Body: resp.Body})
+	a.adopt(&http.Response{StatusCode: http.StatusOK, Body: body})
 	return &a.body
 }
 
 func (b *Body) Read(p []byte) (int, error) {
+	if len(b.ahead) == 0 && b.pending != nil {
+		b.collect(<-b.pending)
+	}
 	if len(b.ahead) > 0 {
 		n := copy(p, b.ahead)
 		b.ahead = b.ahead[n:]
@@ -75,143 +82,129 @@ func (b *Body) Read(p []byte) (int, error) {
 	if b.err != nil {
 		return 0, b.err
 	}
+	return b.readSource(p)
+}
+
+func (b *Body) readSource(p []byte) (int, error) {
+	stall := b.stall.Load()
+	stall.start()
 	n, err := b.source.Read(p)
-	if err != nil {
-		b.attempt.End()
+	stalled := stall.pause()
+	if err == nil {
+		return n, nil
 	}
+	if stalled && err != io.EOF {
+		err = context.Cause(b.attempt)
+	}
+	b.attempt.end()
 	return n, err
 }
 
 // Close frees the connection. What was read ahead stays readable.
 func (b *Body) Close() error {
+	defer b.attempt.end()
+	if b.inBackground.Load() {
+		b.interrupt()
+	}
 	if b.closed.Swap(true) {
 		return nil
 	}
-	defer b.attempt.End()
 	return b.source.Close()
 }
 
-// readAhead reads once from r, which yields source, to at most n bytes in all.
-func (b *Body) readAhead(r io.Reader, n int) {
-	if len(b.ahead) == cap(b.ahead) {
-		b.ahead = slices.Grow(b.ahead, min(max(len(b.ahead), bytes.MinRead), n-len(b.ahead)))
-	}
-	got, err := r.Read(b.ahead[len(b.ahead):min(n, cap(b.ahead))])
-	b.ahead, b.err = b.ahead[:len(b.ahead)+got], err
-	if err != nil {
-		_ = b.Close()
+// interrupt closes source under a read that is blocked. It does not wait, since some
+// bodies make Close wait for that read, which the attempt's end will then break off.
+func (b *Body) interrupt() {
+	if !b.closed.Swap(true) {
+		go b.source.Close()
 	}
 }
 
-// interruptAfter breaks off any read after wait, unless stop is called first.
-func (b *Body) interruptAfter(wait time.Duration) (stop func()) {
-	cancel := time.AfterFunc(wait, func() { b.attempt.abort(errCutShort) })
-	closing := time.AfterFunc(wait+closeGrace, func() { _ = b.Close() })
-	return func() {
-		closing.Stop()
-		if !cancel.Stop() && b.err != nil && !errors.Is(b.err, io.EOF) {
-			b.err = errCutShort // not the caller's cancellation
+// readAhead reads until n bytes are ahead, the body ends or limit fires. A read that
+// is still blocked then goes on in the background, so no byte is lost.
+func (b *Body) readAhead(n int, limit <-chan time.Time) {
+	for len(b.ahead) < n && b.err == nil {
+		if b.pending == nil {
+			b.pending = make(chan chunk, 1)
+			b.inBackground.Store(true)
+			go b.readChunk(make([]byte, min(max(len(b.ahead), 4<<10), MaxKept+1-len(b.ahead))), b.pending)
+		}
+		select {
+		case c := <-b.pending:
+			b.collect(c)
+		case <-limit:
+			return
 		}
 	}
 }
 
-// Start returns up to n bytes without consuming them. A body that has not given
-// them within wait is cut short.
+func (b *Body) readChunk(buffer []byte, result chan<- chunk) {
+	n, err := b.readSource(buffer)
+	b.inBackground.Store(false)
+	result <- chunk{buffer[:n], err}
+}
+
+func (b *Body) collect(c chunk) {
+	b.ahead, b.err, b.pending = append(b.ahead, c.data...), c.err, nil
+}
+
+// readAheadWithin is readAhead for at most wait, or what is left of MaxWait.
+func (b *Body) readAheadWithin(n int, wait time.Duration) {
+	wait = min(wait, MaxWait-b.waited)
+	if wait <= 0 || len(b.ahead) >= n || b.err != nil {
+		return
+	}
+	began, timer := time.Now(), time.NewTimer(wait)
+	defer timer.Stop()
+	b.readAhead(n, timer.C)
+	b.waited += time.Since(began)
+}
+
+// Start returns a copy of the first n bytes, or of as many as arrive within wait. It
+// consumes nothing, and never cuts the body short.
 func (b *Body) Start(n int, wait time.Duration) []byte {
-	if len(b.ahead) < n && b.err == nil {
-		defer b.interruptAfter(wait)()
-		for len(b.ahead) < n && b.err == nil {
-			b.readAhead(b.source, n)
-		}
-	}
+	b.readAheadWithin(n, wait)
 	return bytes.Clone(b.ahead[:min(n, len(b.ahead))])
 }
 
-// Park moves the body into memory, as far as MaxKept and wait allow, and frees its
-// connection.
+// Park moves the body into memory and frees its connection. If it is longer than
+// MaxKept or slower than wait, it then ends in an error.
 func (b *Body) Park(wait time.Duration) {
-	b.Start(MaxKept+1, wait)
-	if b.err == nil {
-		b.err = errCutShort
-	}
+	b.readAheadWithin(MaxKept+1, wait)
 	_ = b.Close()
+	if b.err == nil {
+		b.err, b.pending = errCutShort, nil
+	}
 }
 
-// Load reads the whole body into memory. A positive silence bounds each read.
-func (b *Body) Load(size, maxBytes int64, silence time.Duration) (err error) {
-	defer b.Close()
-	r := b.source
-	if silence > 0 {
-		timer := b.attempt.startWatchdog(silence)
-		r = progress{r, timer}
-		defer func() {
-			if timer.stop() && err != nil {
-				err = timeout(silence)
-			}
-		}()
-	}
-	const trustedSize = 1 << 20 // a server's word on the length reserves no more than this
-	if b.err == nil && size > 0 {
-		b.ahead = make([]byte, 0, min(size, maxBytes, trustedSize)+1)
-	}
-	n := int(min(maxBytes, math.MaxInt-1)) + 1
-	for b.err == nil && len(b.ahead) < n {
-		b.readAhead(r, n)
-	}
-	switch {
-	case len(b.ahead) == n:
-		return fmt.Errorf("%w (%d)", ErrTooLarge, maxBytes)
-	case b.err == io.EOF: //nolint:errorlint // only a bare EOF is the end of a body
-		return nil
-	}
-	return b.err
-}
-
-// ReadAll is io.ReadAll, without the copy if body was loaded.
-func ReadAll(body io.Reader) ([]byte, error) {
-	if b, ok := body.(*Body); ok && b.err == io.EOF { //nolint:errorlint // as in Load
-		return b.ahead, nil
-	}
-	return io.ReadAll(body)
-}
-
-// Peek returns a view of the body that consumes nothing. If bounded, a body that
-// keeps it waiting for MaxStall in all is cut short.
+// Peek returns a view of the body's first MaxKept bytes that consumes nothing. If
+// bounded, its reads fail once MaxWait is used up.
 func (b *Body) Peek(bounded bool) io.ReadCloser {
-	return io.NopCloser(&peek{body: b, bounded: bounded})
-}
-
-type peek struct {
-	body    *Body
-	bounded bool
-	offset  int
-	waited  time.Duration
-}
-
-func (p *peek) Read(out []byte) (int, error) {
-	b := p.body
-	if p.offset == len(b.ahead) && b.err == nil {
-		if p.offset > MaxKept {
+	offset := 0
+	return io.NopCloser(readerFunc(func(p []byte) (int, error) {
+		if offset > MaxKept {
 			return 0, errPeekSize
 		}
-		p.readAhead()
-	}
-	if p.offset == len(b.ahead) {
-		return 0, b.err
-	}
-	n := copy(out, b.ahead[p.offset:])
-	p.offset += n
-	return n, nil
+		if bounded {
+			b.readAheadWithin(offset+1, MaxWait)
+		} else {
+			b.readAhead(offset+1, nil)
+		}
+		n := copy(p, b.ahead[offset:])
+		offset += n
+		switch {
+		case n > 0 || len(p) == 0:
+			return n, nil
+		case b.err != nil:
+			return 0, b.err
+		}
+		return 0, errPeekTime
+	}))
 }
 
-func (p *peek) readAhead() {
-	if p.bounded {
-		defer p.body.interruptAfter(MaxStall - p.waited)()
-	}
-	start := time.Now()
-	p.body.readAhead(p.body.source, MaxKept+1)
-	p.waited += time.Since(start)
-}
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 
 // upgraded keeps the body of a 101 response writable.
 type upgraded struct {

@@ -1,5 +1,11 @@
 package wire
 
+// net/http resends an HTTP/2 request of any method after REFUSED_STREAM or GOAWAY,
+// which is safe. Before Go 1.27 it also does so after PROTOCOL_ERROR, without limit,
+// which is not. It says which it was only if it cannot rewind the request's body.
+// So a request that must not be repeated goes without GetBody where that is harmless,
+// and everywhere else a watch stops any resend that might be unsafe.
+
 import (
 	"context"
 	"crypto/tls"
@@ -10,53 +16,28 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"reflect"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+
+	"github.com/retry/retry/internal/neterr"
 )
 
-// net/http resends an HTTP/2 request of any method after REFUSED_STREAM or GOAWAY,
-// which is safe, and without limit after PROTOCOL_ERROR, which is not. It never
-// says which it was, unless the request has a body that it cannot rewind.
-
-var (
-	errResend     = errors.New("retry: the server dropped the HTTP/2 stream, and may have processed the request")
-	errRefused    = errors.New("retry: the server refused the HTTP/2 stream")
-	errTooMany1xx = errors.New("retry: too many informational responses")
-)
+var errTooMany1xx = errors.New("retry: too many informational responses")
 
 // max1xx replaces net/http's own bound, which a Got1xxResponse hook turns off.
 // It allows a day of 102 Processing, one every ten seconds.
 const max1xx = 10_000
 
-// An origin is a host as one of net/http's own transports reaches it.
+// An origin is a host as one transport reaches it.
 type origin struct {
-	base *http.Transport
+	base *http.Transport // nil if the transport is not net/http's own
 	host string
 }
 
-// spokeHTTP1 holds the hashes of origins whose last response over TLS was HTTP/1.
-// It is a hint: a wrong one can cost a safe resend, and never allows an unsafe one.
-var (
-	spokeHTTP1 [256]atomic.Uint64
-	originSeed = maphash.MakeSeed()
-)
-
-func (o origin) hint() (slot *atomic.Uint64, http1 uint64) {
-	hash := maphash.Comparable(originSeed, o)
-	return &spokeHTTP1[hash%uint64(len(spokeHTTP1))], hash
-}
-
-func (o origin) answered(resp *http.Response) {
-	if o.base == nil || resp.TLS == nil {
-		return
-	}
-	if slot, http1 := o.hint(); resp.ProtoMajor == 1 {
-		slot.Store(http1)
-	} else {
-		slot.CompareAndSwap(http1, 0)
-	}
+func originOf(base http.RoundTripper, req *http.Request) origin {
+	own, _ := base.(*http.Transport)
+	return origin{own, req.URL.Host}
 }
 
 // onlyHTTP1 reports whether it is certain that req will not use HTTP/2.
@@ -64,17 +45,59 @@ func (o origin) onlyHTTP1(req *http.Request) bool {
 	return o.base != nil && req.URL.Scheme == "http" && (o.base.Protocols == nil || !o.base.Protocols.UnencryptedHTTP2())
 }
 
-// preventResend prepares a request that must not be sent twice.
-func (o origin) preventResend(req *http.Request) {
-	// Without GetBody HTTP/2 reports the cause, and Unsent can judge it. HTTP/1 needs
-	// GetBody to resend what it never wrote, and a signer may need it too: there the
-	// watch is the guard.
-	if o.base != nil && !o.onlyHTTP1(req) {
-		if slot, http1 := o.hint(); slot.Load() != http1 {
-			req.GetBody = nil
-		}
+// spokeHTTP1 holds the hashes of origins whose last response was HTTP/1. It is only a
+// hint: a wrong one can cost a safe resend, but never allows an unsafe one.
+var (
+	spokeHTTP1 [256]atomic.Uint64
+	originSeed = maphash.MakeSeed()
+)
+
+// roundTrip calls the inner transport. Only net/http's own is denied GetBody, since any
+// other may have a signer in it that needs it.
+func (a *Attempt) roundTrip(req *http.Request) (resp *http.Response, err error) {
+	to := originOf(a.options.Base, req)
+	if !resendsAfterProtocolError || to.base == nil || to.onlyHTTP1(req) {
+		return a.options.Base.RoundTrip(req)
 	}
-	// The mere presence of a key, even an empty one, turns on HTTP/1 resends.
+	hash := maphash.Comparable(originSeed, to)
+	hint := &spokeHTTP1[hash%uint64(len(spokeHTTP1))]
+	// HTTP/1 needs GetBody to resend what it never wrote.
+	if a.options.Repeatable || req.GetBody == nil || hint.Load() == hash {
+		resp, err = to.base.RoundTrip(req)
+	} else {
+		resp, err = a.withoutGetBody(*req)
+	}
+	if err == nil && resp.ProtoMajor == 1 {
+		hint.Store(hash)
+	} else if err == nil {
+		hint.CompareAndSwap(hash, 0)
+	}
+	return resp, err
+}
+
+// withoutGetBody sends req so that net/http cannot rewind it, and has to say why it would
+// have. If the connection was only going away, req moves to another, as it would without us.
+func (a *Attempt) withoutGetBody(req http.Request) (*http.Response, error) {
+	getBody := req.GetBody
+	req.GetBody = nil
+	resp, err := a.options.Base.RoundTrip(&req)
+	if err == nil || !neterr.Unprocessed(err) || strings.Contains(err.Error(), "REFUSED_STREAM") {
+		return resp, err
+	}
+	again := req
+	if again.Body, err = getBody(); err != nil {
+		return nil, err
+	}
+	a.watch.set(&a.watch.wroteHTTP2, false)
+	return a.options.Base.RoundTrip(&again)
+}
+
+// IdempotencyKeys are the headers that make a request safe to repeat.
+var IdempotencyKeys = [...]string{"Idempotency-Key", "X-Idempotency-Key"}
+
+// dropBlankKeys removes the idempotency keys of a request that is not repeatable, which
+// are blank. Their mere presence would turn on net/http's resends over HTTP/1.
+func dropBlankKeys(req *http.Request) {
 	for _, name := range IdempotencyKeys {
 		if _, ok := req.Header[name]; ok {
 			req.Header = req.Header.Clone()
@@ -83,38 +106,39 @@ func (o origin) preventResend(req *http.Request) {
 	}
 }
 
-// IdempotencyKeys are the headers that make a request safe to repeat.
-var IdempotencyKeys = [...]string{"Idempotency-Key", "X-Idempotency-Key"}
-
-// A watch follows an attempt through net/http, and cancels it before an HTTP/2
-// resend that might follow a PROTOCOL_ERROR.
+// A watch follows an attempt through net/http. It knows how far the request got, and
+// aborts the attempt before a resend that might be unsafe.
 type watch struct {
-	cancel     context.CancelCauseFunc
-	repeatable bool
-	nested     *atomic.Bool // an inner Transport has a watch of its own
-	trace      httptrace.ClientTrace
+	attempt     *Attempt
+	mayUseHTTP2 bool
+	trace       httptrace.ClientTrace
 
 	mu         sync.Mutex
-	dialing    bool
-	conn       net.Conn
-	connected  bool
-	unanswered bool // an HTTP/2 request was written to conn and has no final response
-	resent     bool
-	interim    int
+	conn       net.Conn // of the latest send
+	dialing    bool     // a connection was asked for
+	connected  bool     // one was given
+	awaiting   bool     // the latest send has had no final response
+	wroteHTTP2 bool     // it was over HTTP/2 or HTTP/3, and its headers were written
+	resent     bool     // net/http has sent the request again
+	stopped    bool     // the watch has aborted the attempt
+	interim    int      // the 1xx responses so far
 }
 
+// attach returns a context that reports to the watch.
 func (w *watch) attach(ctx context.Context) context.Context {
 	w.trace = httptrace.ClientTrace{
 		GetConn: func(string) { w.set(&w.dialing, true) },
 		GotConn: w.gotConn,
-		WroteHeaderField: func(name string, _ []string) {
-			if name == ":method" {
-				w.set(&w.unanswered, true)
-			}
-		},
 		// What follows an answer is a new request: a signer's, after fetching a token.
-		GotFirstResponseByte: func() { w.set(&w.unanswered, false) },
+		GotFirstResponseByte: func() { w.set(&w.awaiting, false) },
 		Got1xxResponse:       w.got1xx,
+	}
+	if w.mayUseHTTP2 { // this hook costs an allocation for each header
+		w.trace.WroteHeaderField = func(name string, _ []string) {
+			if name == ":method" {
+				w.set(&w.wroteHTTP2, true)
+			}
+		}
 	}
 	return httptrace.WithClientTrace(ctx, &w.trace)
 }
@@ -128,79 +152,93 @@ func (w *watch) set(flag *bool, to bool) {
 func (w *watch) got1xx(int, textproto.MIMEHeader) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.unanswered = true
-	if w.interim++; w.interim > max1xx {
+	w.awaiting = true
+	w.interim++
+	if w.interim > max1xx {
 		return errTooMany1xx
 	}
 	return nil
 }
 
-// gotConn runs before every send. PROTOCOL_ERROR retires its connection, so a
-// resend on the same one follows REFUSED_STREAM. A repeatable request may also
-// move, which gets it past a GOAWAY. Either gets one resend: net/http would go on
-// for a minute or more, unseen by the limiters.
+// gotConn runs before every send. PROTOCOL_ERROR retires its connection, so a resend
+// on the same one follows REFUSED_STREAM and is safe. A move to another connection is
+// safe for a repeatable request. Either is allowed once: net/http would go on for a
+// minute or more, unseen by the limiters.
 func (w *watch) gotConn(info httptrace.GotConnInfo) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.unanswered && !w.nested.Load() {
-		refused := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
+	if w.awaiting && w.wroteHTTP2 && !w.attempt.Delegated() && !overQUIC(info.Conn) {
+		sameConn := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
 		switch {
-		case refused && w.resent:
-			w.cancel(errRefused)
-		case !refused && (w.resent || !w.repeatable):
-			w.cancel(errResend)
+		case sameConn && w.resent:
+			w.stopped = true
+			w.attempt.Abort(neterr.ErrRefused)
+		case !sameConn && resendsAfterProtocolError && (w.resent || !w.attempt.options.Repeatable):
+			w.stopped = true
+			w.attempt.Abort(neterr.ErrDropped)
 			if conn, ok := info.Conn.(*tls.Conn); ok && conn.ConnectionState().NegotiatedProtocol != "h2" {
 				_ = conn.NetConn().Close() // HTTP/1 writes before it looks at the context
 			}
 		}
 		w.resent = true
 	}
-	w.conn, w.connected, w.unanswered = info.Conn, true, false
+	w.conn, w.connected, w.awaiting, w.wroteHTTP2 = info.Conn, true, true, false
 }
 
-// Unsent reports whether the attempt's error proves that the server did not process
-// the request.
-func (a *Attempt) Unsent(err error) bool {
-	if a.body.source != nil { // there was a response
-		return false
-	}
-	for link := err; link != nil; link = errors.Unwrap(link) {
-		if unprocessed(link) {
-			return true
-		}
-	}
-	w := a.watch
+// overQUIC reports whether conn is HTTP/3's, which resends only what was not processed.
+func overQUIC(conn net.Conn) bool {
+	return conn != nil && conn.RemoteAddr() != nil && conn.RemoteAddr().Network() == "udp"
+}
+
+// stoppedResend reports whether the watch, which may be nil, aborted the attempt.
+func (w *watch) stoppedResend() bool {
 	if w == nil {
 		return false
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	var op *net.OpError
-	var dns *net.DNSError
-	return !w.connected && (w.dialing || errors.As(err, &dns) || errors.As(err, &op) && (op.Op == "dial" || op.Op == "proxyconnect"))
+	return w.stopped
 }
 
-// Dropped reports whether err, one link of a chain, tells of a lost stream or connection.
-func Dropped(err error) bool {
-	return errors.Is(err, errResend) || unprocessed(err) || begins(err,
-		"stream error: ", "http2: server sent GOAWAY", "http2: client connection lost", "http: server closed idle connection")
+// Unsent reports whether an attempt that is not repeatable, and failed with err,
+// provably had no effect.
+func (a *Attempt) Unsent(err error) bool {
+	switch {
+	case a.body.source != nil: // there was a response
+		return false
+	case neterr.Unprocessed(err):
+		return true
+	case a.watch == nil:
+		return false
+	}
+	w := a.watch
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.connected && (w.dialing || neterr.Undialled(err)) {
+		return true
+	}
+	return a.failedBeforeUpload && !w.awaiting
 }
 
-// unprocessed recognises the errors of a request that net/http would itself resend
-// if it could rewind the body, less PROTOCOL_ERROR.
-func unprocessed(err error) bool {
-	_, code, _ := strings.Cut(err.Error(), "; ")
-	return errors.Is(err, errRefused) ||
-		begins(err, "stream error: ") && strings.HasPrefix(code, "REFUSED_STREAM") ||
-		begins(err,
-			"http2: Transport received Server's graceful shutdown GOAWAY", "http2: Transport received GOAWAY from server",
-			"http2: client conn not usable", "http2: client conn could not be established",
-			"net/http: cannot rewind body after connection loss")
+// Aside returns ctx, which derives from the attempt, for some other request: one that
+// a signer makes for a token, say. The attempt does not take that one's sends for its own.
+func (a *Attempt) Aside(ctx context.Context) context.Context {
+	if a.watch == nil {
+		return ctx
+	}
+	return aside{ctx, a}
 }
 
-// begins matches errors that have no exported type. Anchoring keeps out text that a
-// server chose.
-func begins(err error, prefixes ...string) bool {
-	text := strings.TrimPrefix(err.Error(), "http2: Transport: cannot retry err [")
-	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
+// An aside is a context that hides an attempt's trace hooks, but not its caller's.
+type aside struct {
+	context.Context
+	attempt *Attempt
+}
+
+func (c aside) Value(key any) any {
+	value := c.Context.Value(key)
+	if value == &c.attempt.watch.trace {
+		return c.attempt.parent.Value(key)
+	}
+	return value
 }

@@ -2,81 +2,84 @@ package wire
 
 import (
 	"context"
-	"io"
 	"sync"
 	"time"
-
-	"github.com/retry/retry/internal/clock"
 )
 
-// timeout is a net.Error, and matches what net/http's own timeouts match.
-type timeout time.Duration
+// A timeout is a net.Error, and matches what net/http's own timeouts match.
+type timeout string
 
-func (t timeout) Error() string {
-	return "retry: attempt timed out after " + time.Duration(t).String()
-}
+func (t timeout) Error() string      { return string(t) }
 func (timeout) Timeout() bool        { return true }
 func (timeout) Temporary() bool      { return true }
 func (timeout) Is(target error) bool { return target == context.DeadlineExceeded }
 
-// A watchdog aborts an attempt unless it is fed or stopped within its limit.
+// A watchdog aborts an attempt when it has run for its limit without a pause. The
+// methods of a nil watchdog do nothing.
 type watchdog struct {
-	limit time.Duration
-	mu    sync.Mutex
-	timer *time.Timer
+	attempt *Attempt
+	limit   time.Duration
+	silence bool // it times the server's silence, and not the whole attempt
+
+	mu             sync.Mutex
+	timer          *time.Timer
+	stopped, fired bool
 }
 
-func (a *Attempt) startWatchdog(limit time.Duration) *watchdog {
-	return &watchdog{limit: limit, timer: time.AfterFunc(limit, func() { a.abort(timeout(limit)) })}
+// newWatchdog returns nil unless limit is positive.
+func (a *Attempt) newWatchdog(limit time.Duration, silence bool) *watchdog {
+	if limit <= 0 {
+		return nil
+	}
+	return &watchdog{attempt: a, limit: limit, silence: silence}
 }
 
-func (w *watchdog) feed() {
+// start begins the limit afresh.
+func (w *watchdog) start() {
+	if w == nil {
+		return
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.timer.Stop() {
+	if w.timer == nil {
+		w.timer = time.AfterFunc(w.limit, w.fire)
+	} else if !w.stopped {
 		w.timer.Reset(w.limit)
 	}
 }
 
-// pause lasts until the next feed.
-func (w *watchdog) pause() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.timer.Stop() {
-		w.timer.Reset(clock.Never)
+// pause stops the clock until the next start, and reports whether it came too late.
+func (w *watchdog) pause() (fired bool) { return w.halt(false) }
+
+// stop is a pause that lasts for good.
+func (w *watchdog) stop() (fired bool) { return w.halt(true) }
+
+func (w *watchdog) halt(forGood bool) (fired bool) {
+	if w == nil {
+		return false
 	}
-}
-
-// disarm lasts for good.
-func (w *watchdog) disarm() {
-	w.mu.Lock()
-	w.limit = clock.Never
-	w.mu.Unlock()
-	w.pause()
-}
-
-// stop reports whether it came too late.
-func (w *watchdog) stop() (fired bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return !w.timer.Stop()
+	w.timer.Stop()
+	w.stopped = w.stopped || forGood
+	return w.fired
 }
 
-// progress feeds a watchdog at every read.
-type progress struct {
-	io.ReadCloser
-	watchdog *watchdog
-}
-
-func (p progress) Read(b []byte) (int, error) {
-	defer p.watchdog.feed()
-	return p.ReadCloser.Read(b)
-}
-
-// upload is progress for a request's body, where a slow Read is not the server's fault.
-type upload struct{ progress }
-
-func (u upload) Read(b []byte) (int, error) {
-	u.watchdog.pause()
-	return u.progress.Read(b)
+func (w *watchdog) fire() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	a := w.attempt
+	readingBody := w == a.body.stall.Load()
+	if w.stopped || w.silence && !readingBody && a.Delegated() {
+		return
+	}
+	w.fired = true
+	if w.silence {
+		a.Abort(timeout("retry: attempt timed out: the server was silent for " + w.limit.String()))
+	} else {
+		a.Abort(timeout("retry: attempt timed out after " + w.limit.String()))
+	}
+	if readingBody {
+		a.body.interrupt()
+	}
 }

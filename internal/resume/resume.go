@@ -1,0 +1,257 @@
+// Package resume reads the body of a GET to its end across broken connections, by
+// asking for the rest with a Range (RFC 9110 §14). It never joins bytes of two versions:
+// a server may ignore If-Range, so each part's validator and range are checked here.
+package resume
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/retry/retry/internal/neterr"
+)
+
+const (
+	// MinProgress is how many more bytes must arrive for the count of attempts to
+	// restart. It stops a server that gives a byte at a time from drawing a request for each.
+	MinProgress = 256
+	// minAge is how long before the response's Date a Last-Modified must lie to be a strong
+	// validator. RFC 9110 §8.8.2.2 asks for a second if one clock gave both, which we cannot know.
+	minAge = time.Minute
+	// unknown is a length or an end that the server has not given.
+	unknown = -1
+)
+
+// A Fetch sends a request for the rest of a body that broke with cause. progressed is
+// whether MinProgress bytes have arrived since it was last true. An error ends the body.
+type Fetch func(rest *http.Request, cause error, progressed bool) (*http.Response, error)
+
+// A Reader is a response's body that resumes when it breaks. Close may be called during Read.
+type Reader struct {
+	// Fetch must be set before the first Read.
+	Fetch Fetch
+
+	request *http.Request
+	version version
+	date    string // of the first response
+
+	// These are offsets in the whole representation.
+	next       int64 // of the next byte to read
+	end        int64 // after the last byte that the caller is to get, or unknown
+	total      int64 // the representation's length, or unknown
+	progressAt int64 // next, when progress was last reported
+
+	part    io.Reader // the current response's bytes
+	resumed bool      // part is not the first
+	partErr error     // how part ended
+	err     error     // how the whole body ended
+
+	mu     sync.Mutex
+	body   io.Closer       // of the current response
+	ctx    context.Context // nil until the first break
+	cancel context.CancelFunc
+	closed bool
+}
+
+// A version is what must be the same in all parts of a body.
+type version struct {
+	etag     string
+	modified string // empty if there is an etag
+	encoding string
+}
+
+func versionOf(h http.Header) version {
+	v := version{etag: h.Get("Etag")}
+	if v.etag == "" { // a date may stand in only for a missing tag: RFC 9110 §13.1.5
+		v.modified = h.Get("Last-Modified")
+	}
+	if v != (version{}) {
+		v.encoding = strings.Join(h["Content-Encoding"], ",")
+	}
+	return v
+}
+
+// New returns a Reader of resp's body, or nil if that could never be resumed.
+// req must not change until the Reader is closed.
+func New(req *http.Request, resp *http.Response) *Reader {
+	plainGet := (req.Method == http.MethodGet || req.Method == "") && (req.Body == nil || req.Body == http.NoBody)
+	// The offsets of bytes that net/http decompressed are not the server's, and a Range brings no trailers.
+	if !plainGet || resp.Body == http.NoBody || resp.Uncompressed || len(resp.Trailer) > 0 {
+		return nil
+	}
+	v := versionOf(resp.Header)
+	if v == (version{}) {
+		return nil
+	}
+	next, end, total, ok := int64(0), int64(unknown), int64(unknown), resp.StatusCode == http.StatusOK
+	if resp.StatusCode == http.StatusPartialContent { // the caller's own Range
+		next, end, total, ok = contentRange(resp)
+	} else if resp.ContentLength > 0 {
+		end, total = resp.ContentLength, resp.ContentLength
+	}
+	// Bytes that are compressed on the way can differ between responses with one
+	// validator. Only a stored encoding has a length that is known in advance.
+	if !ok || v.encoding != "" && total == unknown || strings.EqualFold(resp.Header.Get("Accept-Ranges"), "none") {
+		return nil
+	}
+	return &Reader{
+		request: req, version: v, date: resp.Header.Get("Date"),
+		next: next, end: end, total: total, progressAt: next, part: resp.Body, body: resp.Body,
+	}
+}
+
+func (r *Reader) Read(p []byte) (n int, _ error) {
+	for r.err == nil {
+		if r.partErr != nil {
+			r.err = r.nextPart(r.partErr)
+			continue
+		}
+		n, r.partErr = r.part.Read(p)
+		r.next += int64(n)
+		if n > 0 || r.partErr == nil {
+			return n, nil
+		}
+	}
+	return 0, r.err
+}
+
+// nextPart follows a part that ended with cause. It returns nil if there is another
+// to read, and otherwise how the body ends.
+func (r *Reader) nextPart(cause error) error {
+	if cause == io.EOF && !r.resumed { //nolint:errorlint // only a bare EOF is the end of a body
+		return io.EOF
+	}
+	_ = r.body.Close()
+	switch complete := r.next == r.end; {
+	case complete && neterr.Broken(neterr.FromConnection(cause)):
+		return io.EOF // nothing is missing
+	case cause == io.EOF: //nolint:errorlint // as above
+		cause = io.ErrUnexpectedEOF // the server gave less than we asked for
+	case r.end != unknown && r.next >= r.end || r.validator() == "":
+		return cause
+	}
+
+	ctx := r.restContext()
+	if ctx == nil {
+		return cause
+	}
+	progressed := r.next-r.progressAt >= MinProgress
+	if progressed {
+		r.progressAt = r.next
+	}
+	resp, err := r.Fetch(r.requestForRest(ctx), cause, progressed)
+	if err != nil {
+		return err
+	}
+	if !r.adopt(resp.Body) || !r.accept(resp) {
+		_ = resp.Body.Close()
+		return cause
+	}
+	return nil
+}
+
+// validator returns the value for If-Range, or "" if the version has no strong one.
+func (r *Reader) validator() string {
+	if etag := r.version.etag; etag != "" {
+		if strings.HasPrefix(strings.ToUpper(etag), "W/") {
+			return ""
+		}
+		return etag
+	}
+	modified, modifiedErr := http.ParseTime(r.version.modified)
+	date, dateErr := http.ParseTime(r.date)
+	if modifiedErr != nil || dateErr != nil || date.Sub(modified) < minAge {
+		return ""
+	}
+	return r.version.modified
+}
+
+func (r *Reader) requestForRest(ctx context.Context) *http.Request {
+	rest := r.request.Clone(ctx)
+	if rest.Header == nil {
+		rest.Header = http.Header{}
+	}
+	last := "" // to the end
+	if r.end != r.total {
+		last = strconv.FormatInt(r.end-1, 10)
+	}
+	rest.Header.Set("Range", fmt.Sprintf("bytes=%d-%s", r.next, last))
+	rest.Header.Set("If-Range", r.validator())
+	return rest
+}
+
+// accept makes resp the current part, if it continues the same version at the next byte.
+func (r *Reader) accept(resp *http.Response) bool {
+	first, end, total, ok := contentRange(resp)
+	if !ok || first != r.next || resp.Uncompressed || versionOf(resp.Header) != r.version {
+		return false
+	}
+	if r.end == unknown {
+		r.end, r.total = total, total
+	}
+	if r.end == unknown || r.total != unknown && total != r.total {
+		return false
+	}
+	r.part, r.partErr, r.resumed = io.LimitReader(resp.Body, min(end, r.end)-first), nil, true
+	return true
+}
+
+// rangeSyntax is a Content-Range whose numbers fit an int64.
+var rangeSyntax = regexp.MustCompile(`^(?i:bytes) (\d{1,18})-(\d{1,18})/(\d{1,18}|\*)$`)
+
+// contentRange returns the offsets of the first byte of a 206 and after its last, and
+// the whole length or unknown. ok is false unless resp has one range, which fits its length.
+func contentRange(resp *http.Response) (first, end, total int64, ok bool) {
+	match := rangeSyntax.FindStringSubmatch(strings.Join(resp.Header["Content-Range"], ","))
+	if resp.StatusCode != http.StatusPartialContent || match == nil {
+		return 0, 0, 0, false
+	}
+	first, _ = strconv.ParseInt(match[1], 10, 64)
+	last, _ := strconv.ParseInt(match[2], 10, 64)
+	total, err := strconv.ParseInt(match[3], 10, 64)
+	if err != nil {
+		total = unknown
+	}
+	end = last + 1
+	return first, end, total, first < end && (total == unknown || end <= total) && (resp.ContentLength <= 0 || resp.ContentLength == end-first)
+}
+
+// adopt makes body what Close is to close, and reports false if Close came first.
+func (r *Reader) adopt(body io.Closer) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.body = body
+	return !r.closed
+}
+
+// restContext returns the context of all requests for the rest, which Close cancels.
+// It returns nil after Close.
+func (r *Reader) restContext() context.Context {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil
+	}
+	if r.ctx == nil {
+		r.ctx, r.cancel = context.WithCancel(r.request.Context())
+	}
+	return r.ctx
+}
+
+// Close closes the current response, and ends any request or wait for the next.
+func (r *Reader) Close() error {
+	r.mu.Lock()
+	r.closed = true
+	body, cancel := r.body, r.cancel
+	r.mu.Unlock()
+	if cancel != nil {
+		defer cancel()
+	}
+	return body.Close()
+}

@@ -1,0 +1,323 @@
+package retry
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/wire"
+)
+
+// Transient is a [Transport]'s default ShouldRetry. It accepts 408, 429, 500, 502 to
+// 504, 520 to 524, 529, a 413 with a Retry-After, a 400 or 403 that says throttled, and
+// transport errors that are not known to be permanent. X-Should-Retry and
+// Stripe-Should-Retry overrule an error status. Whether the request is safe to repeat
+// is decided afterwards.
+//
+// It never reads the body. Given the response that ShouldRetry got, it also knows what
+// the Transport found in the error code, and what IsThrottle said.
+func Transient(_ *http.Request, resp *http.Response, err error) bool {
+	if err != nil {
+		return !inspect(err).final && !neterr.Permanent(err)
+	}
+	if resp == nil {
+		return false
+	}
+	if n := noteOn(resp); n.resp != nil {
+		return n.transient
+	}
+	return judgeStatus(resp.StatusCode, resp.Header, nil).retry
+}
+
+// IsTransient reports whether err is a timeout, a refused, reset or dropped connection
+// or stream, a [*StatusError] that [Transient] accepts, or is marked as worth retrying.
+// It suits Policy.RetryIf.
+func IsTransient(err error) bool {
+	f := inspect(err)
+	switch {
+	case f.final || f.marked:
+		return !f.final
+	case f.status != nil:
+		return f.status.transient || f.answer.retry
+	}
+	return neterr.Broken(err)
+}
+
+// An outcome is what an attempt shows of the service.
+type outcome uint8
+
+const (
+	unknown   outcome = iota // nothing: the caller cancelled, the fault was ours, or an inner loop has the facts
+	served                   // it did its work, even if the answer was no
+	final                    // it failed or refused, but that is the answer: no retry would change it
+	failed                   // it is in trouble that may pass
+	silent                   // it did not answer before a deadline or timeout
+	busy                     // it gave a 503, which may mean either failed or throttled
+	throttled                // it refused the request for its rate
+)
+
+// A verdict is the one judgement of an attempt, made after the user's hooks. Retrying,
+// write safety, pacing and refunds all go by it.
+type verdict struct {
+	outcome outcome
+	retry   bool          // another attempt is wanted, and is safe
+	err     error         // the failure; set if retry is
+	wait    time.Duration // that the server asked for, or header.Absent
+	signal  header.Signal // what the response said about limits
+
+	noEffect bool // the request certainly changed nothing
+	refund   bool // it was refused for its rate, so its cost is not owed
+	ranLong  bool // it lasted for Policy.ResetAfter
+}
+
+// noSignal is the Signal of a response that says nothing about limits.
+var noSignal = header.Parse(http.StatusOK, nil, time.Now)
+
+func newVerdict(o outcome, err error) verdict {
+	return verdict{outcome: o, err: err, wait: header.Absent, signal: noSignal}
+}
+
+// judgeStatus returns the verdict on a response before any hook has had its say.
+func judgeStatus(status int, h http.Header, bodyStart []byte) verdict {
+	v := verdict{outcome: served, signal: header.Parse(status, h, time.Now)}
+	v.signal.ReadCode(status, h, bodyStart)
+	v.wait = v.signal.Wait()
+	if status < http.StatusBadRequest {
+		return v
+	}
+	switch {
+	case v.signal.Final:
+		v.outcome = final
+	case status == http.StatusServiceUnavailable: // even with a Retry-After, it may have had an effect
+		v.outcome = busy
+	case v.signal.Throttled:
+		v.outcome, v.noEffect = throttled, true
+	case status == http.StatusRequestEntityTooLarge && v.wait != header.Absent: // too large for now
+		v.outcome, v.noEffect = failed, true
+	case neterr.FailedStatus(status):
+		v.outcome = failed
+	}
+	v.retry = v.outcome != served && v.outcome != final
+	if invited, stated := header.ShouldRetry(h); stated {
+		v.retry, v.noEffect = invited, v.noEffect || invited
+	}
+	v.noEffect = v.noEffect && !v.signal.PartlyApplied
+	v.refund = v.signal.Throttled && !v.signal.PartlyApplied
+	return v
+}
+
+// verdict returns what f, which comes from err, shows of the service. It leaves retry
+// to the caller.
+func (f *failure) verdict(err error) verdict {
+	v := newVerdict(failed, err)
+	switch {
+	case f.status != nil:
+		v = f.answer
+		if !v.retry && !f.marked {
+			v.settle()
+		}
+	case neterr.Timeout(err):
+		v.outcome = silent
+	}
+	if f.throttled || f.status == nil && f.after > 0 {
+		v.outcome = throttled
+	}
+	if f.exhausted || errors.Is(err, ErrQuotaExceeded) {
+		v.outcome = unknown
+	}
+	v.err, v.wait, v.refund = err, f.after, v.refund || f.throttled
+	return v
+}
+
+// settle makes a failure that is not worth retrying an answer, which teaches the Pacer nothing.
+func (v *verdict) settle() {
+	if !v.retry && v.outcome != served && v.outcome != unknown {
+		v.outcome, v.signal = final, noSignal
+	}
+}
+
+// interrupt is for an attempt that failed when its context had ended for this reason.
+// It asks for a retry, so that the retrier gives up with both errors.
+func (v *verdict) interrupt(reason error) {
+	v.outcome, v.retry = unknown, true
+	if errors.Is(reason, context.DeadlineExceeded) {
+		v.outcome = silent
+	}
+}
+
+// judge returns the verdict on the call's latest attempt.
+func (c *call) judge(ctx context.Context) verdict {
+	a := c.latest
+	var v verdict
+	if a.err != nil {
+		v = c.judgeError(ctx, a.err)
+		v.noEffect = a.Unsent(a.err)
+	} else {
+		v = c.judgeResponse(ctx)
+	}
+	if a.Delegated() { // the Transport further in does the pacing
+		v.outcome = unknown
+	}
+	if v.retry && (a.err == nil || ended(ctx) == nil) {
+		c.decideRetry(ctx, &v)
+	}
+	return v
+}
+
+// judgeError says whether a transport error is worth retrying, if that is safe.
+func (c *call) judgeError(ctx context.Context, err error) verdict {
+	f := inspect(err)
+	v := f.verdict(err)
+	if reason := ended(ctx); reason != nil {
+		v.interrupt(reason)
+		return v
+	}
+	if f.final || neterr.Permanent(err) {
+		v.outcome = unknown
+	}
+	if c.ShouldRetry != nil {
+		v.retry = c.ShouldRetry(c.req, nil, err)
+	} else {
+		v.retry = Transient(c.req, nil, err)
+	}
+	v.settle()
+	// An inner Transport's ErrExhausted is no bar here: decideRetry asks what that one did.
+	f.exhausted = f.exhausted && (c.latest == nil || !c.latest.Delegated())
+	v.retry = v.retry && !c.retrier.mustStop(&f)
+	return v
+}
+
+// judgeResponse says whether the latest response is worth retrying, if that is safe.
+func (c *call) judgeResponse(ctx context.Context) verdict {
+	resp, body := c.latest.resp, c.latest.Body()
+	var view *http.Response // what the hooks see
+	if c.IsThrottle != nil || c.ShouldRetry != nil {
+		view = new(http.Response)
+		*view = *resp
+	}
+	var start []byte
+	if header.MayHaveCode(resp.StatusCode) {
+		start = body.Start(header.CodeBytes, clock.Left(ctx)/2)
+	}
+	v := judgeStatus(resp.StatusCode, resp.Header, start)
+	if c.stillRunning(resp) {
+		v.retry = true
+	}
+	failure := resp.StatusCode >= http.StatusBadRequest
+	if c.IsThrottle != nil {
+		view.Body = body.Peek(failure)
+		if wait, ok := c.IsThrottle(view); ok {
+			v.throttle(wait)
+		}
+	}
+	transient := v.retry
+	if c.ShouldRetry != nil {
+		view.Body = body.Peek(failure)
+		note{transient: transient}.attach(view)
+		v.retry = c.ShouldRetry(c.req, view, nil)
+	}
+	v.settle()
+	if v.retry {
+		v.err = &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: start, transient: transient}
+	}
+	return v
+}
+
+// throttle makes v the verdict on a refusal that IsThrottle named.
+func (v *verdict) throttle(wait time.Duration) {
+	v.outcome, v.retry, v.noEffect, v.refund = throttled, true, true, true
+	v.signal.Throttled, v.signal.Final, v.signal.PartlyApplied = true, false, false
+	if wait > 0 {
+		v.signal.Delay = max(v.signal.Delay, wait)
+	}
+	v.wait = v.signal.Wait()
+}
+
+// decideRetry withdraws a retry that is unsafe, impossible, an inner Transport's
+// business, or vetoed by RetryIf.
+func (c *call) decideRetry(ctx context.Context, v *verdict) {
+	a := c.latest
+	leftToInner := a != nil && a.Delegated() && (c.standIn || a.innerDecided.Load())
+	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
+	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
+		if a != nil && a.resp != nil {
+			fillBody(v.err, a.Body(), clock.Left(ctx)/2)
+		}
+		v.retry = retryIf(v.err)
+		v.settle()
+	}
+}
+
+// fillBody gives err, which is a response's StatusError, the start of that response's body.
+func fillBody(err error, body *wire.Body, wait time.Duration) {
+	if status, ok := neterr.As[*StatusError](err); ok {
+		status.Body = body.Start(statusBodyBytes, wait)
+	}
+}
+
+// stillRunning reports whether resp is a 409 to a keyed retry, which says that an
+// earlier attempt is still being processed: the Idempotency-Key draft, "Error Handling".
+func (c *call) stillRunning(resp *http.Response) bool {
+	if c.uncertain == nil || resp.StatusCode != http.StatusConflict || !hasIdempotencyKey(c.req) {
+		return false
+	}
+	invited, stated := header.ShouldRetry(resp.Header)
+	return invited || !stated
+}
+
+// conflictsWithItself reports whether the latest attempt failed a precondition that an
+// earlier one may have made false by succeeding. Its response then proves nothing.
+func (c *call) conflictsWithItself() bool {
+	resp := c.latest.resp
+	if c.uncertain == nil || resp == nil {
+		return false
+	}
+	conditional := c.req.Header.Get("If-Match") != "" || c.req.Header.Get("If-None-Match") != ""
+	return resp.StatusCode == http.StatusPreconditionFailed || resp.StatusCode == http.StatusConflict && conditional
+}
+
+// onlyReads reports whether a method is safe in RFC 9110's sense: it changes nothing.
+func onlyReads(method string) bool {
+	switch method {
+	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY":
+		return true
+	}
+	return false
+}
+
+// An exception is a request that takes effect each time, although its method says otherwise.
+type exception struct {
+	method, parameter, value string
+	unlessHeader             string // with which the server refuses a repeat
+}
+
+var exceptions = []exception{
+	// Azure Storage: learn.microsoft.com/rest/api/storageservices/append-block.
+	{http.MethodPut, "comp", "appendblock", "X-Ms-Blob-Condition-Appendpos"},
+}
+
+// idempotent reports whether req is safe to repeat by its method or its key.
+func idempotent(req *http.Request) bool {
+	if onlyReads(req.Method) || hasIdempotencyKey(req) {
+		return true
+	}
+	return (req.Method == http.MethodPut || req.Method == http.MethodDelete) && !slices.ContainsFunc(exceptions, func(e exception) bool {
+		return req.Method == e.method && strings.EqualFold(req.URL.Query().Get(e.parameter), e.value) && req.Header.Get(e.unlessHeader) == ""
+	})
+}
+
+func hasIdempotencyKey(req *http.Request) bool {
+	for _, name := range wire.IdempotencyKeys {
+		// An entry with no values is net/http's way to say so without sending a key.
+		if values, ok := req.Header[name]; ok && (len(values) == 0 || strings.TrimSpace(values[0]) != "") {
+			return true
+		}
+	}
+	return false
+}
