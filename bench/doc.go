@@ -3,12 +3,14 @@
 //
 // From this directory:
 //
-//	go test -v -run 'Nginx|GitHub'                        # real software, with figures
+//	go test -v -run 'Nginx|HAProxy|GitHub'                # real software, with figures
+//	go test -v -run Middleware                            # Go rate limiters, beside a client told the limit
+//	go test -report -run ReportProxies -timeout 0         # nginx and HAProxy, likewise
 //	go test -report -run ReportOverhead -benchtime 200ms  # cost of a call, beside the peers
 //	go test -report -run ReportLoopback                   # throughput beside a bare client
 //	go test -run '^$' -bench 'Get|Post|FetchAll'          # other calls, serial and parallel
 //	go test -report -run ReportScenarios -timeout 0       # simulated APIs, beside the peers; takes -only
-//	go test -report -run ReportDraws -timeout 0           # the same at random; takes -only, -seed and -draws
+//	go test -report -run ReportFamilies -timeout 0        # the same at random; takes -seed, -draws and -kind
 //	go test -report -run ReportPlot                       # writes docs/pacing.svg
 //
 // A test that needs a server skips if it is not installed, or fails if

@@ -62,9 +62,8 @@ func consume(resp *http.Response, err error) error {
 	return nil
 }
 
-// completeAll does the jobs from a pool of workers, and fails the test if any is lost.
-func completeAll(tb testing.TB, jobs, workers int, do func(job int) error) {
-	tb.Helper()
+// doAll does the jobs from a pool of workers, and returns the errors of those that failed.
+func doAll(jobs, workers int, do func(job int) error) []error {
 	errs := make([]error, jobs)
 	var taken atomic.Int64
 	var wg sync.WaitGroup
@@ -76,7 +75,13 @@ func completeAll(tb testing.TB, jobs, workers int, do func(job int) error) {
 		})
 	}
 	wg.Wait()
-	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil }); len(errs) > 0 {
+	return slices.DeleteFunc(errs, func(err error) bool { return err == nil })
+}
+
+// completeAll is like doAll, but fails the test if any job is lost.
+func completeAll(tb testing.TB, jobs, workers int, do func(job int) error) {
+	tb.Helper()
+	if errs := doAll(jobs, workers, do); len(errs) > 0 {
 		tb.Errorf("lost %d of %d jobs, the first to: %v", len(errs), jobs, errs[0])
 	}
 }

@@ -13,7 +13,7 @@ import (
 
 var (
 	onlyFlag  = flag.String("only", "", "the scenarios to report, separated by commas (default all)")
-	seedFlag  = flag.Uint64("seed", 1, "the seed of each family's first case")
+	seedFlag  = flag.Uint64("seed", 1, "the seed of each family's first case, and of TestMiddleware")
 	drawsFlag = flag.Int("draws", 0, "how many cases to draw from each family (default its full number)")
 	kindFlag  = flag.String("kind", "", `report only the cases of this kind, such as "bucket" or "by method"`)
 )
