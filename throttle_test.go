@@ -20,6 +20,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/retry/retry"
+	"github.com/retry/retry/internal/limit/limittest"
 )
 
 // limiterFunc is a limiter that the package cannot inspect.
@@ -142,6 +143,155 @@ func TestMultiLimiterMembers(t *testing.T) {
 		if err := retry.MultiLimiters(new(rate.Limiter)).Wait(t.Context()); err == nil || errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("a bucket with no burst gave %v", err)
 		}
+	})
+}
+
+// limiterPaths are the ways in which a request reaches a user's *rate.Limiter.
+var limiterPaths = map[string]func(*testing.T, *rate.Limiter) func(context.Context) error{
+	"MultiLimiter": func(_ *testing.T, l *rate.Limiter) func(context.Context) error { return retry.MultiLimiters(l).Wait },
+	"Transport": func(t *testing.T, l *rate.Limiter) func(context.Context) error {
+		return benchGet(t, &retry.Transport{Transport: benchStub{}, Limiter: l})
+	},
+	"PerKey": func(t *testing.T, l *rate.Limiter) func(context.Context) error {
+		return benchGet(t, retry.Custom(benchStub{}, retry.PerKey(func(string) retry.RateLimiter { return l })))
+	},
+	"a new Transport each time": func(t *testing.T, l *rate.Limiter) func(context.Context) error {
+		return func(ctx context.Context) error { return benchGet(t, retry.Custom(benchStub{}, l))(ctx) }
+	},
+}
+
+// limiterOverload starts a call at every gap for this long, cancels each after
+// patience, and returns when those that succeeded did.
+func limiterOverload(t *testing.T, call func(context.Context) error, gap, length, patience time.Duration) (served []time.Time) {
+	var mu sync.Mutex
+	var wg sync.WaitGroup
+	for range length / gap {
+		wg.Go(func() {
+			if call(limiterCancelIn(t.Context(), patience)) == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				served = append(served, time.Now())
+			}
+		})
+		time.Sleep(gap)
+	}
+	wg.Wait()
+	return served
+}
+
+func TestCancelledWaitsLeaveNoDebt(t *testing.T) {
+	for name, path := range limiterPaths {
+		for _, perSecond := range []int{1, 10, 500} {
+			loopRun(t, fmt.Sprint(name, "/at twice a limit of ", perSecond), func(t *testing.T) {
+				const turns = 600
+				gap := time.Second / time.Duration(perSecond)
+				served := limiterOverload(t, path(t, rate.NewLimiter(rate.Limit(perSecond), 1)), gap/2, turns*gap, 60*gap+gap/4)
+				if len(served) < turns {
+					t.Errorf("served %d, want at least %d", len(served), turns)
+				}
+				quotaWantAtMost(t, served, gap-time.Microsecond, 1)
+			})
+		}
+		loopRun(t, name+"/after a crowd", func(t *testing.T) {
+			l := rate.NewLimiter(100, 5)
+			wait, ctx := limiterFunc(path(t, l)), limiterCancelIn(t.Context(), time.Second+time.Millisecond)
+			var wg sync.WaitGroup
+			for range 1000 {
+				wg.Go(func() { _ = wait(ctx) })
+			}
+			if wg.Wait(); l.Tokens() < 0 {
+				t.Errorf("the bucket is at %v", l.Tokens())
+			}
+		})
+		loopRun(t, name+"/waiters go in order, move up, and count towards a deadline", func(t *testing.T) {
+			wait := limiterFunc(path(t, rate.NewLimiter(1, 1)))
+			queue := func(ctx context.Context, d time.Duration, want error) {
+				go limiterWant(ctx, t, wait, d, want)
+				synctest.Wait()
+			}
+			queue(t.Context(), 0, nil)
+			queue(limiterCancelIn(t.Context(), time.Millisecond), time.Millisecond, errLoopCause)
+			queue(t.Context(), time.Second, nil)
+			queue(t.Context(), 2*time.Second, nil)
+			queue(limiterTimeout(t.Context(), t, 3900*time.Millisecond), 0, context.DeadlineExceeded)
+			queue(limiterTimeout(t.Context(), t, 4100*time.Millisecond), 3*time.Second, nil)
+			time.Sleep(time.Minute)
+		})
+	}
+}
+
+func TestNewClientSurvivesCancellation(t *testing.T) {
+	newClient := func() *retry.Client {
+		c := retry.NewClient(10, 5)
+		c.HTTP.Transport.(*retry.Transport).Transport = benchStub{}
+		return c
+	}
+	loopRun(t, "a steady overload", func(t *testing.T) {
+		c := newClient()
+		served := limiterOverload(t, func(ctx context.Context) error {
+			_, err := c.Get(ctx, httpURL)
+			return err
+		}, 50*time.Millisecond, time.Minute, 2*time.Second)
+		if n := len(served); n < 590 || n > 625 {
+			t.Errorf("served %d, want about 600", n)
+		}
+	})
+	loopRun(t, "a cancelled FetchAll", func(t *testing.T) {
+		c := newClient()
+		c.FetchAll(limiterCancelIn(t.Context(), time.Second), slices.Repeat([]string{httpURL}, 1000), 1000)
+		if _, err := c.Get(limiterTimeout(t.Context(), t, 101*time.Millisecond), httpURL); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func TestRateLimiterStaysTheUsers(t *testing.T) {
+	crowd := func(t *testing.T, l retry.RateLimiter, n int) (wait func()) {
+		var wg sync.WaitGroup
+		for range n {
+			wg.Go(func() { limittest.Admit(t, l, 1) })
+		}
+		synctest.Wait()
+		return wg.Wait
+	}
+	loopRun(t, "those who wait on it directly starve nobody", func(t *testing.T) {
+		l, began := rate.NewLimiter(0.1, 1), time.Now()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		defer cancel()
+		go func() {
+			for l.Wait(ctx) == nil {
+				continue
+			}
+		}()
+		if crowd(t, retry.MultiLimiters(l), 10)(); time.Since(began) > 210*time.Second {
+			t.Errorf("10 turns took %v, want every other turn", time.Since(began))
+		}
+	})
+	for name, pause := range map[string]func(*rate.Limiter){
+		"limit": func(l *rate.Limiter) { l.SetLimit(0) },
+		"burst": func(l *rate.Limiter) { l.SetBurst(0) },
+	} {
+		loopRun(t, "waiters go on after a "+name+" of zero is lifted", func(t *testing.T) {
+			l := rate.NewLimiter(1, 1)
+			wait := crowd(t, retry.MultiLimiters(l), 10)
+			pause(l)
+			time.Sleep(time.Minute)
+			l.SetLimit(100)
+			l.SetBurst(1)
+			began := time.Now()
+			if wait(); time.Since(began) > 2*time.Second {
+				t.Errorf("the rest took %v", time.Since(began))
+			}
+		})
+	}
+	loopRun(t, "turns are reserved a little ahead, for timers that fire late", func(t *testing.T) {
+		l := rate.NewLimiter(1000, 1)
+		wait := crowd(t, retry.MultiLimiters(l), 500)
+		time.Sleep(10 * time.Millisecond)
+		if ahead := -l.Tokens(); ahead < 10 || ahead > 100 {
+			t.Errorf("%v turns are reserved, want 10 to 100 ms of them", ahead)
+		}
+		wait()
 	})
 }
 

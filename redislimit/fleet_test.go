@@ -80,11 +80,11 @@ func merge(t *testing.T, reports []report) (admitted []time.Time) {
 
 // checkRate counts from the start only: a process that is scheduled late notes its
 // turns late, so they can look bunched in any later span.
-func checkRate(t *testing.T, began time.Time, admitted []time.Time, perSecond float64, burst int) {
+func checkRate(t *testing.T, began time.Time, admitted []time.Time, burst int) {
 	t.Helper()
 	for i, at := range admitted {
-		if span := at.Sub(began); float64(i+1) > float64(burst)+perSecond*span.Seconds() {
-			t.Fatalf("admitted %d in %v, more than %d + %v a second", i+1, span, burst, perSecond)
+		if span := at.Sub(began); float64(i+1) > float64(burst)+fleetRate*span.Seconds() {
+			t.Fatalf("admitted %d in %v, more than %d + %v a second", i+1, span, burst, fleetRate)
 		}
 	}
 	t.Logf("admitted %d in %v", len(admitted), admitted[len(admitted)-1].Sub(began))
@@ -102,7 +102,7 @@ func TestFleetSharesARate(t *testing.T) {
 	if len(admitted) != processes*4*15 {
 		t.Fatalf("admitted %d, want all", len(admitted))
 	}
-	checkRate(t, began, admitted, fleetRate, fleetBurst)
+	checkRate(t, began, admitted, fleetBurst)
 }
 
 func TestFleetSharesAQuota(t *testing.T) {
@@ -116,6 +116,51 @@ func TestFleetSharesAQuota(t *testing.T) {
 	if n := len(merge(t, wait())); n != 1000 {
 		t.Errorf("admitted %d, want 1000", n)
 	}
+}
+
+// TestFleetSharesAHold has this process meet a Retry-After, of which the others can
+// learn only through Redis.
+func TestFleetSharesAHold(t *testing.T) {
+	newClient := func(addr string) *http.Client {
+		transport := retry.Default(newLimiter(connect(t, redis.Options{Addr: addr}), "k", fleetRate, fleetBurst))
+		transport.Policy.MaxAttempts = 1
+		return &http.Client{Transport: transport}
+	}
+	get := func(c *http.Client, url string) error {
+		resp, err := c.Get(url)
+		if err != nil {
+			return err
+		}
+		return resp.Body.Close()
+	}
+	if redistest.Worker(t, func(j job) report {
+		c := newClient(j.Addr)
+		return work(limittest.Func(func(context.Context) error { return get(c, j.Ask) }), func(turns int) bool { return turns == j.Each })
+	}) {
+		return
+	}
+	c := start(t)
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/refuse" {
+			w.Header().Set("Retry-After", "2")
+			w.WriteHeader(http.StatusTooManyRequests)
+		}
+	}))
+	defer api.Close()
+	var holdEnds time.Time
+	wait := redistest.Fleet[report](t, processes, func() any {
+		refused := newClient(c.Options().Addr)
+		must(t, errors.Join(get(refused, api.URL+"/refuse"), get(refused, api.URL+"/refuse")))
+		held, err := c.HGet(t.Context(), "retry:v1:{limiter:k}", "held").Int64()
+		must(t, err)
+		holdEnds = time.UnixMicro(held)
+		return job{Addr: c.Options().Addr, Each: 2, Ask: api.URL}
+	})
+	admitted := merge(t, wait())
+	if len(admitted) != processes*4*2 || admitted[0].Before(holdEnds) {
+		t.Fatalf("%d requests were answered, the first %v after the hold", len(admitted), admitted[0].Sub(holdEnds))
+	}
+	checkRate(t, holdEnds, admitted, fleetBurst)
 }
 
 func TestFleetOutlivesOutages(t *testing.T) {
@@ -188,8 +233,8 @@ func TestFleetOutlivesOutages(t *testing.T) {
 	merge(t, wait())
 	api.Close()
 	// The restart fills the bucket, and forgets the turns that were reserved.
-	checkRate(t, began, arrivals["redis"], fleetRate, 2*fleetBurst+4*processes)
-	checkRate(t, began, arrivals["fallback"], fleetRate, processes)
+	checkRate(t, began, arrivals["redis"], 2*fleetBurst+4*processes)
+	checkRate(t, began, arrivals["fallback"], processes)
 	all := slices.SortedFunc(slices.Values(slices.Concat(arrivals["redis"], arrivals["fallback"])), time.Time.Compare)
 	t.Logf("%.1f a second in all", float64(len(all))/all[len(all)-1].Sub(began).Seconds())
 }

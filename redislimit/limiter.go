@@ -6,7 +6,6 @@ import (
 	_ "embed"
 	"errors"
 	"math"
-	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -18,7 +17,8 @@ import (
 )
 
 // A Limiter is a token bucket in Redis. All processes on its key together are given
-// at most burst + rate × time turns, in order of arrival.
+// at most burst + rate × time turns. Processes that want more share them about evenly,
+// and each serves its own waiters in order of arrival.
 //
 // It also carries holds: once a [retry.Transport] that uses it has confirmed a
 // server's Retry-After, every process on the key waits that out. A request ignores
@@ -36,23 +36,14 @@ type Limiter struct {
 	// perhaps several at once, and must not block.
 	OnError func(error)
 
-	link      *link
-	rate      float64
-	burst     int
-	heldUntil atomic.Int64 // by the latest reply, on the local clock
+	link *link
+	line line
 }
 
 var (
 	//go:embed limiter.lua
 	limiterSource string
 	limiterScript = redis.NewScript(limiterSource)
-)
-
-// What limiter.lua made of a request.
-const (
-	reserved = iota
-	tooLate
-	held
 )
 
 // NewLimiter returns the Limiter named key, of r requests a second and bursts of up
@@ -65,12 +56,13 @@ func NewLimiter(c redis.UniversalClient, key string, r rate.Limit, burst int) *L
 	if r > rate.Inf {
 		invalid = errors.New("redislimit: the rate is +Inf; for no limit use rate.Inf")
 	}
-	return &Limiter{link: newLink(c, limiterScript, "limiter", key, invalid), rate: float64(r), burst: burst}
+	return &Limiter{link: newLink(c, limiterScript, "limiter", key, invalid), line: line{rate: float64(r), burst: burst}}
 }
 
-// Wait reserves a turn, in one round trip, and sleeps until it comes. If that would
-// be past ctx's deadline it reserves nothing, and its error matches
-// [context.DeadlineExceeded]. A wait that is cancelled forfeits its turn.
+// Wait blocks until the request's turn, which it reserves in one round trip shortly
+// before it is due. If the turn would be past ctx's deadline it reserves nothing, and
+// its error matches [context.DeadlineExceeded]. A wait that is cancelled leaves its
+// turn to the next on this Limiter.
 func (l *Limiter) Wait(ctx context.Context) error {
 	if l == nil {
 		return errUnmade
@@ -95,37 +87,42 @@ func (g limiterGate) Wait(ctx context.Context, r limit.Request) (*limit.Payment,
 	return nil, g.wait(r.Keyed(ctx), r.MaxHold)
 }
 
+// wait goes through the line until the request has a turn that no hold forbids.
 func (g limiterGate) wait(ctx context.Context, maxHold time.Duration) error {
-	o := g.options()
+	o, line := g.options(), &g.limiter.line
 	patience := func() time.Duration { return min(maxHold, clock.Left(ctx)/2) }
+	ask := func() <-chan result {
+		args := []any{"take", line.rate, line.burst, micros(clock.Left(ctx)), micros(patience())}
+		return g.link.send(ctx, o, args, func() {})
+	}
 	for {
-		reply, err := g.link.ask(ctx, o, func() []any {
-			return []any{"take", g.limiter.rate, g.limiter.burst, micros(clock.Left(ctx)), micros(patience())}
-		})
-		if err != nil {
-			return o.orFallback(ctx, err)
+		if err := cmp.Or(limit.ContextError(ctx), g.link.invalid); err != nil {
+			return err
 		}
-		verdict, wait, hold := reply[0], duration(reply[1]), duration(reply[2])
-		g.limiter.heldUntil.Store(int64(clock.Add(clock.Now(), hold)))
-		if verdict == tooLate {
-			return limit.ErrDeadline
+		if g.link.usesFallback(o) {
+			return o.waitFallback(ctx)
 		}
-		if verdict == held {
-			maxHold = patience() - wait
+		detour, err := line.takeTurn(ctx, ask, patience, o.fallback != nil)
+		if o.fallsBackAfter(err) {
+			return o.waitFallback(ctx)
 		}
-		if clock.Sleep(ctx, clock.Add(clock.Now(), wait), nil) != nil {
-			return limit.ContextError(ctx)
+		if detour == nil {
+			return err
 		}
-		// Replies to later requests tell of a hold that began during the sleep.
-		left := time.Duration(g.limiter.heldUntil.Load()) - clock.Now()
-		if heldSince := hold == 0 && left > 0 && left <= patience(); verdict == reserved && !heldSince {
-			return nil
+		if detour.held { // holds that follow each other share one maxHold
+			maxHold = patience() - detour.wait
 		}
+		_ = clock.Sleep(ctx, clock.Add(clock.Now(), detour.wait), nil) // the loop asks ctx
 	}
 }
 
 func (g limiterGate) Hold(ctx context.Context, d time.Duration) {
-	g.limiter.heldUntil.Store(int64(clock.Add(clock.Now(), d)))
+	g.limiter.line.hold(d)
 	// OnError hears of a failure, after which the others learn from the server.
 	_, _ = g.link.ask(ctx, g.options(), func() []any { return []any{"hold", micros(d)} })
+}
+
+// KeepFor keeps the key for as long as its line has a spare turn to hand on.
+func (g limiterGate) KeepFor(lastUsed time.Duration) time.Duration {
+	return max(g.gate.KeepFor(lastUsed), g.limiter.line.lastTurn()-lastUsed)
 }

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -61,6 +62,26 @@ func TestWaitIsOneRoundTrip(t *testing.T) {
 	}
 }
 
+func TestCancelledWaitsDoNotBlockTheFleet(t *testing.T) {
+	c := start(t)
+	l := newLimiter(c, "k", 10, 5)
+	ctx, cancel := context.WithCancel(t.Context())
+	var returned atomic.Int64
+	var wg sync.WaitGroup
+	for range 2000 {
+		wg.Go(func() {
+			_ = l.Wait(ctx)
+			returned.Add(1)
+		})
+	}
+	eventually(t, "all have arrived", func() bool { return returned.Load() > 5 && l.Waiting()+int(returned.Load()) > 1990 })
+	cancel()
+	wg.Wait()
+	if got := tokens(t, c, "k"); got < -5 {
+		t.Errorf("the bucket is at %v, want no more than half a second reserved", got)
+	}
+}
+
 // crowded notes how many calls it has had at once.
 type crowded struct {
 	*client
@@ -107,9 +128,9 @@ func TestTurnsAreInOrderOfArrival(t *testing.T) {
 	errs := make(chan error)
 	for ahead := 1; ahead <= 3; ahead++ {
 		go func() { errs <- l.Wait(ctx) }()
-		eventually(t, "the turn is reserved", func() bool { return tokens(t, c, "k") == float64(-ahead) })
+		eventually(t, "it is waiting", func() bool { return l.Waiting() == ahead })
 		// A newcomer's turn is behind all of those, and being refused leaves no trace.
-		if err := l.Wait(within(t, time.Duration(ahead+1)*time.Hour-time.Second)); !errors.Is(err, limit.ErrDeadline) {
+		if err := l.Wait(within(t, time.Duration(ahead+1)*time.Hour-time.Minute)); !errors.Is(err, limit.ErrDeadline) {
 			t.Fatalf("behind %d got %v, want a refusal", ahead, err)
 		}
 	}
@@ -120,8 +141,8 @@ func TestTurnsAreInOrderOfArrival(t *testing.T) {
 			t.Errorf("got %v, want Canceled and its cause", err)
 		}
 	}
-	if got := tokens(t, c, "k"); got != -3 {
-		t.Errorf("the bucket is at %v, want -3", got)
+	if got := tokens(t, c, "k"); got != -1 {
+		t.Errorf("the bucket is at %v, want only the first turn reserved", got)
 	}
 }
 
@@ -237,22 +258,28 @@ func TestHoldEndsInAPacedRelease(t *testing.T) {
 	const pause, n = time.Hour, 5
 	began := time.Now().Truncate(time.Microsecond)
 	c.now.Store(began.UnixMicro())
-	l := newLimiter(c, "k", 1, 100)
+	l := newLimiter(c, "k", 10, 100)
 	hold(t, l, pause)
 	hold(t, l, time.Second) // a shorter one changes nothing
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
-	for range n {
-		wg.Go(func() {
-			if _, err := limit.GateOf(l).Wait(ctx, limit.Request{MaxHold: 2 * pause}); !errors.Is(err, context.Canceled) {
-				t.Errorf("got %v, want the request held until it is cancelled", err)
-			}
-		})
-	}
-	eventually(t, "each has its own second to come back in", func() bool {
+	join := func(n int, wantRelease time.Duration) {
+		calls := c.calls.Load() + int64(n)
+		for range n {
+			wg.Go(func() {
+				if _, err := limit.GateOf(l).Wait(ctx, limit.Request{MaxHold: 2 * pause}); !errors.Is(err, context.Canceled) {
+					t.Errorf("got %v, want the request held until it is cancelled", err)
+				}
+			})
+		}
+		eventually(t, "each has been told when to come back", func() bool { return c.calls.Load() == calls && l.Asking() == 0 })
 		release, _ := c.HGet(t.Context(), "retry:v1:{limiter:k}", "release").Int64()
-		return release == began.Add(pause+n*time.Second).UnixMicro()
-	})
+		if got := time.UnixMicro(release).Sub(began) - pause; got != wantRelease {
+			t.Errorf("the next would come back %v after the hold, want %v", got, wantRelease)
+		}
+	}
+	join(n, n*100*time.Millisecond)
+	join(500, 2100*time.Millisecond) // these may all give up, so their places must not add up
 	cancel()
 	wg.Wait()
 }
@@ -280,10 +307,11 @@ func TestSleeperObeysAHoldThatBeganMeanwhile(t *testing.T) {
 	go func() { done <- l.Wait(ctx) }()
 	eventually(t, "the turn is reserved", func() bool { return tokens(t, c, "k") == -1 })
 	hold(t, newLimiter(c, "k", 1, 1), 100*time.Second)
-	_ = l.Wait(within(t, 1500*time.Millisecond)) // refused, with news of the hold
-	inTime := time.Since(began) < time.Second    // else the sleeper may rightly have left
+	go func() { _ = l.Wait(ctx) }() // asks shortly before the sleeper's turn, and hears of the hold
+	eventually(t, "it has heard", func() bool { return c.calls.Load() >= 4 && l.Asking() == 0 })
+	inTime := time.Since(began) < time.Second // else the sleeper may rightly have left
 	eventually(t, "the sleeper wakes", func() bool {
-		return len(done) > 0 || c.HExists(t.Context(), "retry:v1:{limiter:k}", "release").Val()
+		return len(done) > 0 || c.calls.Load() >= 5
 	})
 	if len(done) > 0 && inTime {
 		t.Errorf("the sleeper left during the hold, with %v", <-done)

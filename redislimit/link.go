@@ -76,12 +76,12 @@ func newOptions(fallback retry.RateLimiter, timeout time.Duration, onError func(
 
 // A link runs one script on one limit's keys.
 type link struct {
-	client  redis.UniversalClient
+	server  func() (redis.Scripter, error)
 	script  *redis.Script
 	keys    []string
 	invalid error // if set, the answer to every call
 
-	calls   chan struct{}
+	calls   chan struct{}           // has an element for each call of run in flight
 	failure atomic.Pointer[failure] // the latest, until a probe succeeds
 	probing atomic.Bool
 }
@@ -90,15 +90,19 @@ type link struct {
 // starts with this one in the same slot; kind keeps the text that is hashed from
 // being empty, whatever braces the caller's key has.
 func newLink(c redis.UniversalClient, script *redis.Script, kind, key string, invalid error) *link {
-	if limit.IsNil(c) {
-		invalid = errors.New("redislimit: the Redis client is nil")
-	} else if len(key) > maxKeyBytes {
-		invalid = fmt.Errorf("redislimit: the key has %d bytes, more than %d", len(key), maxKeyBytes)
-	}
-	return &link{
-		client: c, script: script, keys: []string{"retry:v1:{" + kind + ":" + key + "}"},
+	k := &link{
+		script: script, keys: []string{"retry:v1:{" + kind + ":" + key + "}"},
 		invalid: invalid, calls: make(chan struct{}, maxCalls),
 	}
+	switch {
+	case limit.IsNil(c):
+		k.invalid = errors.New("redislimit: the Redis client is nil")
+	case len(key) > maxKeyBytes:
+		k.invalid = fmt.Errorf("redislimit: the key has %d bytes, more than %d", len(key), maxKeyBytes)
+	default:
+		k.server = serverFor(c, k.keys[0])
+	}
+	return k
 }
 
 // run returns the script's reply, or an error within the timeout. It calls args just
@@ -121,7 +125,7 @@ func (k *link) run(ctx context.Context, o options, args func() []any) ([]int64, 
 		return nil, f.err
 	}
 	select {
-	case r := <-k.send(ctx, o, args()):
+	case r := <-k.send(ctx, o, args(), func() { <-k.calls }):
 		return r.reply, r.err
 	case <-ctx.Done():
 		return nil, limit.ContextError(ctx)
@@ -133,22 +137,28 @@ type result struct {
 	err   error
 }
 
-// send uses a goroutine because go-redis does not interrupt a read when its context
+// send runs the script. Within the timeout it calls finished, and gives the result.
+//
+// It uses a goroutine because go-redis does not interrupt a read when its context
 // ends. The call outlives ctx, so that an outage is noticed even if every caller's
 // deadline is shorter than the timeout.
-func (k *link) send(ctx context.Context, o options, args []any) <-chan result {
+func (k *link) send(ctx context.Context, o options, args []any, finished func()) <-chan result {
 	done := make(chan result, 1)
 	finish := func(reply []int64, err error) {
 		if err != nil {
 			err = k.fail(o, err)
 		}
-		<-k.calls
+		finished()
 		done <- result{reply, err}
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), o.timeout)
 	inTime := context.AfterFunc(ctx, func() { finish(nil, fmt.Errorf("no answer in %v", o.timeout)) })
 	go func() {
-		reply, err := k.script.Run(ctx, k.client, k.keys, args...).Int64Slice()
+		var reply []int64
+		server, err := k.server()
+		if err == nil {
+			reply, err = k.script.Run(ctx, server, k.keys, args...).Int64Slice()
+		}
 		if clock.Left(ctx) <= 0 {
 			<-ctx.Done() // err may be the context's, which would pass for the caller's own
 		} else if inTime() {

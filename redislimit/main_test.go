@@ -62,9 +62,10 @@ func runWithServer(m *testing.M) error {
 // A client counts its script calls, and can lose their replies or set their clock.
 type client struct {
 	*redis.Client
-	calls atomic.Int64 // not counting those that only found the script missing
-	lose  atomic.Int64 // how many more replies of scripts to lose
-	now   atomic.Int64 // if set, what TIME says in scripts, in microseconds
+	calls    atomic.Int64 // not counting those that only found the script missing
+	spending atomic.Int64 // those of the calls that would take a turn or charge a quota
+	lose     atomic.Int64 // how many more replies of scripts to lose
+	now      atomic.Int64 // if set, what TIME says in scripts, in microseconds
 }
 
 func connect(t *testing.T, o redis.Options) *client {
@@ -86,6 +87,9 @@ func start(t *testing.T) *client {
 
 func (c *client) EvalSha(ctx context.Context, sha string, keys []string, args ...any) *redis.Cmd {
 	c.calls.Add(1)
+	if args[0] == "take" || args[0] == "charge" {
+		c.spending.Add(1)
+	}
 	if c.now.Load() != 0 {
 		cmd := redis.NewCmd(ctx)
 		cmd.SetErr(redis.ErrNoScript)

@@ -14,13 +14,14 @@ import (
 const (
 	// probePause separates a failure from the next probe.
 	probePause = 250 * time.Millisecond
-	// stale is how long a failure is believed. Only calls start probes, so without
+	// trustFailureFor is how long a failure is believed. Only calls start probes, so without
 	// it the first call after a quiet spell would miss a Redis that is long since back.
-	stale = 10 * time.Second
+	trustFailureFor = 10 * time.Second
 )
 
+// A failure is a call to Redis that failed.
 type failure struct {
-	at  time.Duration
+	at  time.Duration // an instant
 	err error
 }
 
@@ -42,13 +43,13 @@ func (k *link) usesFallback(o options) bool {
 		return false
 	}
 	age := clock.Now() - f.at
-	if age > stale+o.timeout {
+	if age > trustFailureFor+o.timeout {
 		return false
 	}
 	if age > probePause && k.probing.CompareAndSwap(false, true) {
 		go func() {
 			defer k.probing.Store(false)
-			if _, err := k.run(context.Background(), o, checkArgs); err == nil {
+			if _, err := k.run(context.Background(), o, probeArgs); err == nil {
 				k.failure.CompareAndSwap(f, nil)
 			}
 		}()
@@ -56,8 +57,9 @@ func (k *link) usesFallback(o options) bool {
 	return true
 }
 
-// checkArgs make either script spend nothing.
-func checkArgs() []any { return []any{"check"} }
+// probeArgs make either script write, and spend nothing. A script that only read
+// would succeed on a replica, or on a server that is out of memory or of replicas.
+func probeArgs() []any { return []any{"probe"} }
 
 // errFallBack tells the caller of ask to use the fallback.
 var errFallBack = errors.New("redislimit: falling back")
@@ -68,18 +70,20 @@ func (k *link) ask(ctx context.Context, o options, args func() []any) ([]int64, 
 		return nil, errFallBack
 	}
 	reply, err := k.run(ctx, o, args)
-	if o.fallback != nil && errors.Is(err, ErrUnavailable) {
+	if o.fallsBackAfter(err) {
 		return nil, errFallBack
 	}
 	return reply, err
 }
 
-// orFallback waits for the fallback if err, from ask, says to.
-func (o options) orFallback(ctx context.Context, err error) error {
-	if errors.Is(err, errFallBack) {
-		return retry.MultiLimiters(o.fallback).Wait(ctx) // which gives x/time's errors a type
-	}
-	return err
+// fallsBackAfter reports whether err is a failure of Redis for which the fallback stands in.
+func (o options) fallsBackAfter(err error) bool {
+	return o.fallback != nil && errors.Is(err, ErrUnavailable)
+}
+
+// waitFallback waits for the fallback, with all the promises of a MultiLimiter.
+func (o options) waitFallback(ctx context.Context) error {
+	return retry.MultiLimiters(o.fallback).Wait(ctx)
 }
 
 // checkFallback refuses if the fallback is sure to, and takes nothing from it.

@@ -3,6 +3,8 @@ package redislimit_test
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
 	"runtime"
 	"strings"
 	"sync"
@@ -159,6 +161,113 @@ func TestErrorReplyIsAnOutage(t *testing.T) {
 			}
 		}
 	}
+}
+
+// hourlyPair returns a Limiter and a Quota that each admit n requests in an hour.
+func hourlyPair(c redis.UniversalClient, key string, n int) []retry.RateLimiter {
+	return []retry.RateLimiter{newLimiter(c, key, hourly, n), newQuota(c, key, time.Hour, n)}
+}
+
+func TestServerThatTakesNoWritesStaysOnTheFallback(t *testing.T) {
+	t.Parallel()
+	for name, tt := range map[string]struct{ begin, mend []any }{
+		"READONLY":   {[]any{"REPLICAOF", "127.0.0.1"}, []any{"REPLICAOF", "NO", "ONE"}},
+		"NOREPLICAS": {[]any{"CONFIG", "SET", "min-replicas-to-write", 1}, []any{"CONFIG", "SET", "min-replicas-to-write", 0}},
+		"OOM":        {[]any{"CONFIG", "SET", "maxmemory", 1}, []any{"CONFIG", "SET", "maxmemory", 0}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := start(t)
+			if name == "READONLY" {
+				_, port, _ := strings.Cut(redistest.Start(t).Addr, ":")
+				tt.begin = append(tt.begin, port)
+			}
+			for _, l := range hourlyPair(c, "k", 1000) {
+				var heard atomic.Int64
+				configure(l, limittest.Func(func(context.Context) error { return io.EOF }), func(error) { heard.Add(1) })
+				must(t, c.Do(t.Context(), tt.begin...).Err())
+				spending := c.spending.Load()
+				eventually(t, "three calls have failed", func() bool {
+					if err := l.Wait(t.Context()); !errors.Is(err, io.EOF) {
+						t.Fatalf("got %v, want the Fallback's answer", err)
+					}
+					return heard.Load() >= 3
+				})
+				if n := c.spending.Load() - spending; n != 1 {
+					t.Errorf("%T: %d callers waited for Redis, want only the first", l, n)
+				}
+				must(t, c.Do(t.Context(), tt.mend...).Err())
+				eventually(t, "Redis admits again", func() bool { return l.Wait(t.Context()) == nil })
+			}
+		})
+	}
+}
+
+func TestRingFailsClosed(t *testing.T) {
+	t.Parallel()
+	live, dying := redistest.Start(t), redistest.Start(t)
+	ring := redis.NewRing(&redis.RingOptions{
+		Addrs: map[string]string{"live": live.Addr, "dying": dying.Addr}, HeartbeatFrequency: 10 * time.Millisecond, DialerRetries: 1,
+	})
+	defer ring.Close()
+	const keys = 10
+	for key := range keys {
+		limittest.Admit(t, retry.MultiLimiters(hourlyPair(ring, fmt.Sprint(key, "}{"), 5)...), 4)
+	}
+	dying.Kill()
+	eventually(t, "the Ring has dropped the shard", func() bool { return ring.Len() == 1 })
+	type wrapper struct{ *redis.Ring }
+	kept, closed := 0, 0
+	for key := range keys {
+		for _, l := range hourlyPair(wrapper{ring}, fmt.Sprint(key, "}{"), 5) { // as in a process that starts now
+			if err := l.Wait(t.Context()); errors.Is(err, redislimit.ErrUnavailable) {
+				closed++
+			} else if kept++; err != nil || l.Wait(within(t, time.Minute)) == nil {
+				t.Errorf("key %d, %T: got %v, want exactly one more request admitted", key, l, err)
+			}
+		}
+	}
+	if kept == 0 || closed == 0 {
+		t.Errorf("%d limits kept their count and %d failed closed, want some of each", kept, closed)
+	}
+
+	empty := redis.NewRing(&redis.RingOptions{})
+	defer empty.Close()
+	empty.SetAddrs(map[string]string{"live": live.Addr})
+	if err := newQuota(empty, "k", time.Hour, 1).Wait(t.Context()); err == nil || !strings.Contains(err.Error(), "Addrs") {
+		t.Errorf("a Ring with no Addrs gave %v", err)
+	}
+}
+
+func TestSentinelFailover(t *testing.T) {
+	t.Parallel()
+	primary := redistest.Start(t)
+	replica := connect(t, redis.Options{Addr: redistest.StartReplica(t, primary).Addr})
+	sentinel := redistest.StartSentinel(t, "limits", primary)
+	c := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: "limits", SentinelAddrs: []string{sentinel.Addr}})
+	defer c.Close()
+	limits := hourlyPair(c, "k", 5)
+	limittest.Admit(t, retry.MultiLimiters(limits...), 3)
+	eventually(t, "the replica has the charges", func() bool {
+		return replica.HGet(t.Context(), "retry:v1:{quota:1h0m0s:k}", "used").Val() == "3"
+	})
+	for _, l := range limits {
+		configure(l, limittest.Func(func(context.Context) error { return io.EOF }), nil)
+	}
+
+	primary.Kill()
+	began := time.Now()
+	for _, l := range limits {
+		eventually(t, "the new primary admits", func() bool {
+			err := l.Wait(t.Context())
+			if err != nil && !errors.Is(err, io.EOF) {
+				t.Fatalf("got %v, want the Fallback's answer", err)
+			}
+			return err == nil
+		})
+	}
+	t.Logf("back on Redis after %v", time.Since(began))
+	drain(t, newLimiter(replica, "k", hourly, 5), 1)
+	limittest.Spend(t, newQuota(replica, "k", time.Hour, 5), 1)
 }
 
 func TestOutageLeavesNoGoroutines(t *testing.T) {

@@ -35,7 +35,7 @@ type Quota struct {
 	interval time.Duration
 	limit    int
 	days     *time.Location // set if the count restarts at midnight
-	owed     owed
+	refunds  refundQueue
 }
 
 var (
@@ -88,14 +88,14 @@ func (q *Quota) gate() quotaGate {
 
 func (g quotaGate) Check(ctx context.Context, r limit.Request) error {
 	o := g.options()
-	reply, err := g.link.ask(ctx, o, func() []any { return append(checkArgs(), g.quota.limit) })
+	reply, err := g.link.ask(ctx, o, func() []any { return []any{"check", g.quota.limit} })
 	switch {
 	case errors.Is(err, errFallBack):
 		return o.checkFallback(ctx, r)
 	case err != nil:
 		return err
 	}
-	return refusal(reply)
+	return checkRoom(reply)
 }
 
 // Charge returns a receipt of zero if the fallback admitted the request.
@@ -106,9 +106,12 @@ func (g quotaGate) Charge(ctx context.Context, r limit.Request) (receipt int64, 
 		return append([]any{"charge", g.quota.limit, keepReceipts(o), receipt, micros(g.quota.interval)}, g.quota.dayBounds()...)
 	})
 	if err == nil {
-		return receipt, refusal(reply)
+		return receipt, checkRoom(reply)
 	}
-	if err = o.orFallback(r.Keyed(ctx), err); err != nil && receipt != 0 {
+	if errors.Is(err, errFallBack) {
+		err = o.waitFallback(r.Keyed(ctx))
+	}
+	if err != nil && receipt != 0 {
 		g.quota.refundLater(receipt) // Redis may have charged it, or may yet
 	}
 	return 0, err
@@ -126,7 +129,8 @@ func (q *Quota) dayBounds() (bounds []any) {
 	return bounds
 }
 
-func refusal(reply []int64) error {
+// checkRoom returns an error if quota.lua's reply says that the quota is spent.
+func checkRoom(reply []int64) error {
 	if reply[0] > 0 {
 		return limit.Spent(duration(reply[0]))
 	}

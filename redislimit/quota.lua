@@ -9,13 +9,14 @@
 -- KEYS[2] is a sorted set of recent receipts, scored by when each was charged. A
 -- refunded one is there with a leading "-" too. It makes every call safe to repeat.
 --
--- check [<limit>]
+-- probe, which fails unless the server takes writes
+-- check <limit>
 -- charge <limit> <keep receipts> <receipt> <window> [<an instant> <each midnight after it>...]
 -- refund <limit> <keep receipts> <receipt>...
 --
 -- The reply is {0}, or {how long until there is room}.
 local key, receipts = KEYS[1], KEYS[2]
-local op, limit, keep = ARGV[1], tonumber(ARGV[2]) or math.huge, tonumber(ARGV[3])
+local op, limit, keep = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
 local state = redis.call('HMGET', key, 'used', 'first', 'last')
@@ -72,6 +73,11 @@ local function midnight()
   end
 end
 
+if op == 'probe' then
+  redis.call('HSET', key, 'probe', 1)
+  redis.call('HDEL', key, 'probe')
+  return {0}
+end
 if op == 'refund' then
   for i = 4, #ARGV do
     refund(ARGV[i])

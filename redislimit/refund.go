@@ -16,14 +16,14 @@ import (
 // may send it again, and then for long enough to refund it.
 func keepReceipts(o options) int64 { return micros(o.timeout + 15*time.Second) }
 
-// owed is the receipts of requests that were not sent, and may have been charged.
-type owed struct {
+// A refundQueue is the receipts of requests that were not sent, and may have been charged.
+type refundQueue struct {
 	sync.Mutex
 	receipts []any
 }
 
-// maxOwed bounds them. In an outage only the first can have reached Redis.
-const maxOwed = 1024
+// maxRefunds bounds a refundQueue. In an outage only the first can have reached Redis.
+const maxRefunds = 1024
 
 var refundPolicy = retry.Policy{
 	MaxAttempts: retry.Unlimited, Max: time.Second, MaxElapsed: time.Minute,
@@ -41,27 +41,28 @@ func (q *Quota) refund(ctx context.Context, o options, receipts ...any) error {
 	return err
 }
 
-// refundLater leaves the receipt to one goroutine, which lives while any is owed.
+// refundLater leaves the receipt to one goroutine, which runs until the queue is empty.
 func (q *Quota) refundLater(receipt int64) {
-	q.owed.Lock()
-	defer q.owed.Unlock()
-	if len(q.owed.receipts) == 0 {
-		go q.repay(newOptions(nil, q.Timeout, nil)) // OnError has heard of the outage already
+	q.refunds.Lock()
+	defer q.refunds.Unlock()
+	if len(q.refunds.receipts) == 0 {
+		go q.sendRefunds(newOptions(nil, q.Timeout, nil)) // OnError has heard of the outage already
 	}
-	if len(q.owed.receipts) < maxOwed {
-		q.owed.receipts = append(q.owed.receipts, receipt)
+	if len(q.refunds.receipts) < maxRefunds {
+		q.refunds.receipts = append(q.refunds.receipts, receipt)
 	}
 }
 
-func (q *Quota) repay(o options) {
-	q.owed.Lock()
-	defer q.owed.Unlock()
-	for len(q.owed.receipts) > 0 {
-		receipts := slices.Clone(q.owed.receipts)
-		q.owed.Unlock()
+// sendRefunds sends the queued refunds, and keeps trying through an outage.
+func (q *Quota) sendRefunds(o options) {
+	q.refunds.Lock()
+	defer q.refunds.Unlock()
+	for len(q.refunds.receipts) > 0 {
+		receipts := slices.Clone(q.refunds.receipts)
+		q.refunds.Unlock()
 		// Giving up leaves the charges, which errs towards refusing.
 		_ = refundPolicy.Execute(context.Background(), func(ctx context.Context) error { return q.refund(ctx, o, receipts...) })
-		q.owed.Lock()
-		q.owed.receipts = q.owed.receipts[len(receipts):]
+		q.refunds.Lock()
+		q.refunds.receipts = q.refunds.receipts[len(receipts):]
 	}
 }

@@ -54,7 +54,7 @@ type Open struct{}
 
 func (Open) Members(string) []Gate                           { return nil }
 func (Open) Check(context.Context, Request) error            { return nil }
-func (Open) Wait(context.Context, Request) (*Payment, error) { return nil, nil }
+func (Open) Wait(context.Context, Request) (*Payment, error) { return nil, nil } //nolint:nilnil // nothing was paid
 func (Open) Charge(context.Context, Request) (int64, error)  { return 0, nil }
 func (Open) Refund(context.Context, int64)                   {}
 func (Open) Hold(context.Context, time.Duration)             {}

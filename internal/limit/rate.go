@@ -25,9 +25,14 @@ type rateGate struct {
 	limiter *rate.Limiter
 }
 
-// reserveAhead is how far ahead a line reserves turns beyond its first. Without it,
-// every timer that fires late would cost a fast limiter with a small burst some turns.
-const reserveAhead = 50 * time.Millisecond
+const (
+	// reserveAhead is how far ahead a line reserves turns beyond its first. Without it,
+	// every timer that fires late would cost a fast limiter with a small burst some turns.
+	reserveAhead = 50 * time.Millisecond
+	// recheckEvery is how often the first waiter looks for new settings. Nothing tells
+	// it of a SetLimit, and a turn reserved at a limit of zero never comes.
+	recheckEvery = time.Second
+)
 
 // lines has the line of each limiter that has waiters. It is global because a
 // limiter may be shared by any number of Transports, groups and keys.
@@ -36,10 +41,12 @@ var (
 	lines   = map[*rate.Limiter]*line{}
 )
 
+// A line is the requests that wait for one limiter.
 type line struct {
+	limiter *rate.Limiter
 	waiters queue.Queue
 	turns   []*rate.Reservation // earliest first; they belong to no waiter in particular
-	rate    rate.Limit          // at which the turns were reserved
+	rate    rate.Limit          // at which the latest turn was reserved
 }
 
 func (g rateGate) Wait(ctx context.Context, _ Request) (*Payment, error) {
@@ -61,7 +68,7 @@ func (g rateGate) waitInLine(ctx context.Context) error {
 	defer linesMu.Unlock()
 	l := lines[g.limiter]
 	if l == nil {
-		l = new(line)
+		l = &line{limiter: g.limiter}
 		lines[g.limiter] = l
 	}
 	defer func() {
@@ -70,25 +77,30 @@ func (g rateGate) waitInLine(ctx context.Context) error {
 			delete(lines, g.limiter)
 		}
 	}()
-	if current := g.limiter.Limit(); current != l.rate { // a turn at the old rate may be years away
-		l.rate = current
-		l.cancelTurns()
-	}
 	tokensShort := float64(l.waiters.Len()+1-len(l.turns)) - g.limiter.Tokens()
-	if left := clock.Left(ctx); left != clock.Never && tokensShort > left.Seconds()*float64(l.rate) {
+	if left := clock.Left(ctx); left != clock.Never && tokensShort > left.Seconds()*float64(g.limiter.Limit()) {
 		return ErrDeadline
 	}
-	_, ok := l.waiters.Wait(ctx, &linesMu, clock.Now(), clock.Never, func(now time.Duration) time.Duration {
-		for n := len(l.turns); n == 0 || n < l.waiters.Len() && l.turns[n-1].Delay() < reserveAhead; n++ {
-			l.turns = append(l.turns, g.limiter.Reserve())
-		}
-		return clock.Add(now, l.turns[0].Delay())
-	})
+	_, ok := l.waiters.Wait(ctx, &linesMu, clock.Now(), clock.Never, l.nextTurn)
 	if !ok {
 		return ContextError(ctx)
 	}
 	l.turns = l.turns[1:]
 	return nil
+}
+
+// nextTurn reserves the turns that are due soon, and returns when the first waiter
+// may go or should look again.
+func (l *line) nextTurn(now time.Duration) time.Duration {
+	// To give a turn up may lose our place among the limiter's other users, so that
+	// is done only for a large gain.
+	if len(l.turns) > 0 && l.turns[0].Delay() > recheckEvery && (!l.turns[0].OK() || l.limiter.Limit() > 2*l.rate) {
+		l.cancelTurns()
+	}
+	for n := len(l.turns); n == 0 || n < l.waiters.Len() && l.turns[n-1].Delay() < reserveAhead; n++ {
+		l.rate, l.turns = l.limiter.Limit(), append(l.turns, l.limiter.Reserve())
+	}
+	return now + min(l.turns[0].Delay(), recheckEvery)
 }
 
 // cancelTurns gives the turns back, latest first, since only the latest is refunded in full.
@@ -97,7 +109,6 @@ func (l *line) cancelTurns() {
 		turn.Cancel()
 	}
 	l.turns = nil
-	l.waiters.Wake()
 }
 
 func (g rateGate) KeepFor(lastUsed time.Duration) time.Duration {

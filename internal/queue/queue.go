@@ -28,11 +28,14 @@ func (q *Queue) Wake() {
 	}
 }
 
-// Wait blocks until the caller is first and opens, which says from when it may
-// go, returns an instant that has come. It reports false if ctx ends or the
-// instant until comes first. It is called and returns with mu held, so the caller
-// takes what it waited for before the next waiter looks. It returns the time, of
-// which now is the caller's reading.
+// Wait blocks until the caller is first in the queue and may go.
+//
+// Only the first waiter calls opens, with mu held. It returns the instant from which
+// the caller may go. If that is still to come, it is called again then, or after a Wake.
+//
+// Wait is called and returns with mu held, so the caller takes what it waited for
+// before the next waiter looks. The caller passes its own reading of the clock as now.
+// Wait returns the latest reading, and false if ctx ended or the instant until came first.
 func (q *Queue) Wait(ctx context.Context, mu *sync.Mutex, now, until time.Duration, opens func(now time.Duration) time.Duration) (time.Duration, bool) {
 	if q.Len() == 0 && opens(now) <= now {
 		return now, true

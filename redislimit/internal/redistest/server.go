@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -20,6 +22,9 @@ var ErrSkip = errors.New("redis-server is not in PATH; install it to run this te
 
 // patience bounds every wait for a server.
 const patience = 30 * time.Second
+
+// ready matches what a server or a sentinel logs once it listens.
+var ready = regexp.MustCompile(`Ready to accept connections|Sentinel ID is`)
 
 // A Server is a redis-server process that keeps nothing on disk.
 type Server struct {
@@ -79,12 +84,31 @@ func StartCluster(t testing.TB) (addrs []string) {
 		nodes, addrs = append(nodes, s), append(addrs, s.Addr)
 	}
 	for _, s := range nodes {
-		must(t, s.await(func() bool {
-			info, _ := s.do("CLUSTER INFO")
-			return strings.Contains(info, "cluster_state:ok")
-		}))
+		must(t, s.awaitReply("CLUSTER INFO", "cluster_state:ok"))
 	}
 	return addrs
+}
+
+// StartReplica starts a replica of primary, and waits until it is in step.
+func StartReplica(t testing.TB, primary *Server) *Server {
+	t.Helper()
+	_, err := primary.do("CONFIG SET repl-diskless-sync-delay 0")
+	must(t, err)
+	s := Start(t, "--replicaof", "127.0.0.1", primary.port)
+	must(t, s.awaitReply("INFO replication", "master_link_status:up"))
+	return s
+}
+
+// StartSentinel starts a sentinel that watches primary under name, and waits until
+// it knows a replica to promote.
+func StartSentinel(t testing.TB, name string, primary *Server) *Server {
+	t.Helper()
+	config := filepath.Join(t.TempDir(), "sentinel.conf")
+	text := fmt.Sprintf("sentinel monitor %[1]s 127.0.0.1 %[2]s 1\nsentinel down-after-milliseconds %[1]s 1000\n", name, primary.port)
+	must(t, os.WriteFile(config, []byte(text), 0o600))
+	s := Start(t, config, "--sentinel")
+	must(t, s.awaitReply("SENTINEL REPLICAS "+name, "master-link-status\r\n$2\r\nok"))
+	return s
 }
 
 // Kill ends the server at once, with all its data.
@@ -106,10 +130,10 @@ func (s *Server) start() error {
 		text, _ := os.ReadFile(logPath)
 		return string(text)
 	}
-	cmd, exited := exec.Command("redis-server", append([]string{
+	cmd, exited := exec.Command("redis-server", slices.Concat(s.args, []string{
 		"--bind", "127.0.0.1", "--port", s.port, "--cluster-port", s.busPort,
 		"--dir", s.dir, "--logfile", logPath, "--save", "",
-	}, s.args...)...), make(chan struct{})
+	})...), make(chan struct{})
 	if err := cmd.Start(); err != nil {
 		return err
 	}
@@ -119,15 +143,15 @@ func (s *Server) start() error {
 		close(exited)
 	}()
 	// The log, unlike a PING, shows that it is this process that has the port.
-	if err := s.await(func() bool { return strings.Contains(log(), "Ready to accept connections") }); err != nil {
+	if err := s.await(func() bool { return ready.MatchString(log()) }); err != nil {
 		s.Kill()
 		return fmt.Errorf("%w\n%s", err, log())
 	}
 	return nil
 }
 
-func (s *Server) await(ready func() bool) error {
-	for timeout := time.After(patience); !ready(); {
+func (s *Server) await(done func() bool) error {
+	for timeout := time.After(patience); !done(); {
 		select {
 		case <-s.exited:
 			return errors.New("redis-server exited")
@@ -139,7 +163,15 @@ func (s *Server) await(ready func() bool) error {
 	return nil
 }
 
-// do sends an inline command and returns the raw reply. The root module has no Redis client.
+// awaitReply repeats command until its reply contains want.
+func (s *Server) awaitReply(command, want string) error {
+	return s.await(func() bool {
+		reply, _ := s.do(command)
+		return strings.Contains(reply, want)
+	})
+}
+
+// do sends an inline command and returns the raw reply.
 func (s *Server) do(command string) (string, error) {
 	conn, err := net.DialTimeout("tcp", s.Addr, patience)
 	if err != nil {
@@ -147,9 +179,10 @@ func (s *Server) do(command string) (string, error) {
 	}
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(patience))
-	if _, err := io.WriteString(conn, command+"\r\nQUIT\r\n"); err != nil {
+	if _, err := io.WriteString(conn, command+"\r\n"); err != nil {
 		return "", err
 	}
+	_ = conn.(*net.TCPConn).CloseWrite() // so that the server hangs up after its reply
 	reply, err := io.ReadAll(conn)
 	if strings.HasPrefix(string(reply), "-") {
 		return "", fmt.Errorf("%s: %s", command, reply)
