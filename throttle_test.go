@@ -20,7 +20,6 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/retry/retry"
-	"github.com/retry/retry/internal/limit/limittest"
 )
 
 // limiterFunc is a limiter that the package cannot inspect.
@@ -249,7 +248,11 @@ func TestRateLimiterStaysTheUsers(t *testing.T) {
 	crowd := func(t *testing.T, l retry.RateLimiter, n int) (wait func()) {
 		var wg sync.WaitGroup
 		for range n {
-			wg.Go(func() { limittest.Admit(t, l, 1) })
+			wg.Go(func() {
+				if err := l.Wait(limiterCancelIn(t.Context(), time.Hour)); err != nil {
+					t.Error(err)
+				}
+			})
 		}
 		synctest.Wait()
 		return wg.Wait
