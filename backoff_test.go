@@ -3,6 +3,7 @@ package retry_test
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math"
@@ -213,4 +214,22 @@ func FuzzConfigJSON(f *testing.F) {
 			t.Fatalf("%+v gave %+v and a delay of %v", c, p, d)
 		}
 	})
+}
+
+func TestConfigSurvivesJSON(t *testing.T) {
+	for _, d := range []time.Duration{math.MinInt64, -1, 0, 1, 500 * time.Microsecond, time.Millisecond - 1, time.Millisecond, math.MaxInt64} {
+		want := retry.Config{MaxAttempts: 4, InitialDelay: d, MaxDelay: d / 2, Multiplier: 1.5, UseJitter: true}
+		var got retry.Config
+		data, err := json.Marshal(want)
+		if err := errors.Join(err, json.Unmarshal(data, &got)); err != nil || got != want {
+			t.Errorf("%+v came back from %s as %+v, %v", want, data, got, err)
+		}
+	}
+	// What the first release wrote stays as it was, so either can read the other's files.
+	const stored = `{"maxAttempts":3,"initialDelay":100000000,"maxDelay":5000000000,"multiplier":2,"useJitter":false}`
+	var c retry.Config
+	c.EnsureDefaults()
+	if data, err := json.Marshal(c); string(data) != stored {
+		t.Errorf("wrote %s, %v", data, err)
+	}
 }

@@ -388,3 +388,18 @@ func TestCheckResponseWithStalledBody(t *testing.T) {
 		}
 	})
 }
+
+func TestClientUsesSettingsOfTheRequestsContext(t *testing.T) {
+	var keys []string
+	rt := httpTransport(&httpStub{handle: httpStatus(500, "")})
+	rt.Limiter = retry.PerKey(func(key string) retry.RateLimiter {
+		return limiterFunc(func(context.Context) error { keys = append(keys, key); return nil })
+	})
+	own := retry.WithPolicy(retry.WithKey(t.Context(), "own"), retry.Policy{MaxAttempts: 2})
+	req := httpRequest(t, "GET", httpURL, nil).WithContext(own)
+	_, _ = clientOver(rt).Do(t.Context(), req)
+	_, _ = clientOver(rt).Do(retry.WithKey(t.Context(), "given"), req)
+	if want := []string{"own", "own", "given", "given"}; !slices.Equal(keys, want) {
+		t.Errorf("attempts had the keys %q, want %q", keys, want)
+	}
+}

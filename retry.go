@@ -63,7 +63,8 @@ func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) e
 	if ctx.Err() != nil {
 		return limit.ContextError(ctx)
 	}
-	r := retrier{policy: *p}
+	var r retrier
+	r.policy = *p // a composite literal would copy it twice, which doubles the cost of a success
 	r.start()
 	var pace pacing
 	if p.Pacer != nil {

@@ -537,3 +537,16 @@ func TestFirstSuccessAllocatesNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestWithPolicyOverridesWithFullJitter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		shortest := time.Hour
+		rt := httpTransport(loopDown{})
+		rt.Policy = retry.Policy{Base: time.Second, Multiplier: 1, MaxAttempts: 100, Jitter: retry.NoJitter}
+		rt.Policy.OnRetry = func(_ context.Context, e retry.Event) { shortest = min(shortest, e.Delay) }
+		_ = benchGet(t, rt)(retry.WithPolicy(t.Context(), retry.Policy{Jitter: retry.FullJitter}))
+		if shortest >= time.Second/2 {
+			t.Errorf("the shortest delay was %v", shortest)
+		}
+	})
+}

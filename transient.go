@@ -86,7 +86,11 @@ func newVerdict(o outcome, err error) verdict {
 // judgeStatus returns the verdict on a response before any hook has had its say.
 func judgeStatus(status int, h http.Header, bodyStart []byte) verdict {
 	v := verdict{outcome: served, signal: header.Parse(status, h, time.Now)}
-	v.signal.ReadCode(status, h, bodyStart)
+	if header.MayHaveCode(status) {
+		coded := v.signal // a copy, since ReadCode moves its receiver to the heap
+		coded.ReadCode(status, h, bodyStart)
+		v.signal = coded
+	}
 	v.wait = v.signal.Wait()
 	if status < http.StatusBadRequest {
 		return v

@@ -111,7 +111,8 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 
 // roundTrip sends req through base. f is nil unless a Client is calling.
 func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
-	c := call{route: route{Transport: t, base: orDefault(base)}, req: req, body: replay.New(req)}
+	var c call
+	c.Transport, c.base, c.req, c.body = t, orDefault(base), req, replay.New(req)
 	c.terms = terms{fetch: f, stall: t.StallTimeout, hedgeAfter: t.HedgeAfter}
 	c.standIn = f != nil && t == &f.client.standIn
 	defer c.close()
@@ -277,7 +278,8 @@ func (c *call) admit(ctx context.Context) (err error) {
 }
 
 func (c *call) newAttempt() (_ *attempt, err error) {
-	a := &attempt{of: c.req, terms: c.terms}
+	a := new(attempt)
+	a.of, a.terms = c.req, c.terms
 	a.request = *c.req.WithContext(a)
 	if a.request.Body, a.request.GetBody, err = c.body.Open(); err != nil {
 		return nil, err

@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"go/build"
 	"io"
 	"net"
 	"net/http"
@@ -51,6 +52,20 @@ func TestTransportRepeatsOnlyWhatIsSafe(t *testing.T) {
 		"502":           {httpStatus(502, ""), ifSafe},
 		"503":           {httpStatus(503, "", "Retry-After", "0"), ifSafe},
 		"504":           {httpStatus(504, ""), ifSafe},
+		"413":           {httpStatus(413, ""), never},
+		"413 for now":   {httpStatus(413, "", "Retry-After", "0"), always},
+		"520":           {httpStatus(520, ""), ifSafe},
+		"521":           {httpStatus(521, ""), ifSafe},
+		"522":           {httpStatus(522, ""), ifSafe},
+		"523":           {httpStatus(523, ""), ifSafe},
+		"524":           {httpStatus(524, ""), ifSafe},
+		"525":           {httpStatus(525, ""), never},
+		"409":           {httpStatus(409, ""), never},
+		"400 by code":   {httpStatus(400, `{"__type":"ThrottlingException"}`), always},
+		"403 by code":   {httpStatus(403, googleThrottle), always},
+		"403 Discord":   {httpStatus(403, "", "X-RateLimit-Bucket", "b", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset-After", "0.001"), never},
+		"429 no credit": {httpStatus(429, openAINoCredit), never},
+		"429 in part":   {httpStatus(429, `{"took":3,"updated":7,"batches":1,"failures":[{"status":429}]}`), ifSafe},
 		"529":           {httpStatus(529, ""), always},
 		"200 invited":   {httpStatus(200, "", "X-Should-Retry", "true"), never},
 		"302":           {httpStatus(302, "", "Location", "/", "Retry-After", "0"), never},
@@ -174,6 +189,13 @@ func TestTransportSurvivesClosedIdleConnections(t *testing.T) {
 func TestTransportHTTP2Frames(t *testing.T) {
 	t.Parallel()
 	const forever = 50
+	// Before Go 1.27 a resend past a GOAWAY looks like one past a PROTOCOL_ERROR, unless
+	// net/http can be denied GetBody. From then on the first is the only one that it makes.
+	go127 := slices.Contains(build.Default.ReleaseTags, "go1.27")
+	pastGoAway, refusals := int32(1), int32(3)
+	if go127 {
+		pastGoAway, refusals = 2, 6
+	}
 	hintThenReset := func(conn net.Conn, stream uint32) {
 		h2Write(conn, h2Headers, h2EndHeaders, stream, 0x08, 3, '1', '0', '3') // :status, as a literal
 		h2ResetWith(h2ProtocolError)(conn, stream)
@@ -200,11 +222,13 @@ func TestTransportHTTP2Frames(t *testing.T) {
 		{"refused", h2ResetWith(h2Refused), 2, "POST", "data", false, true, 3, 3},
 		{"refused", h2ResetWith(h2Refused), 1, "POST", "data", true, true, 2, 2},
 		{"refused", h2ResetWith(h2Refused), 1, "POST", "", false, true, 2, 2},
-		{"refused", h2ResetWith(h2Refused), forever, "POST", "data", false, false, 3, 3},
+		{"refused", h2ResetWith(h2Refused), forever, "POST", "data", false, false, 3, refusals},
 		{"beyond goaway", h2GoAwayBefore(0), 2, "POST", "data", false, true, 3, 3},
 		{"beyond goaway", h2GoAwayBefore(h2InternalError), 1, "POST", "", true, true, 2, 2},
 		{"beyond goaway", h2GoAwayBefore(0), 1, "GET", "", true, true, 2, 2},
-		{"beyond goaway, unprovably", h2GoAwayBefore(0), 1, "POST", "data", true, false, 1, 1},
+		{"beyond goaway", h2GoAwayBefore(0), 1, "DELETE", "", true, true, 2, 2},
+		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "data", true, go127, pastGoAway, pastGoAway},
+		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "", false, go127, pastGoAway, pastGoAway},
 		{"within goaway", h2GoAwayAfter, 1, "POST", "data", false, false, 1, 1},
 		{"within goaway", h2GoAwayAfter, 1, "PUT", "data", false, true, 2, 2},
 	} {
@@ -1024,5 +1048,176 @@ func TestTransportKeepsSecretsOutOfErrors(t *testing.T) {
 		if text := fmt.Sprintf("%+v %+v", err, events); strings.Contains(text, "SECRET") || !errors.Is(err, cause) {
 			t.Errorf("got %s", text)
 		}
+	}
+}
+
+func TestTransportMovesPostPastGoAwayInOneAttempt(t *testing.T) {
+	t.Parallel()
+	s := h2Serve(t, "h2", 1, h2GoAwayBefore(0))
+	rt := httpTransport(s.base)
+	rt.Policy.MaxAttempts = 1
+	httpDo(rt, httpRequest(t, "POST", s.URL, httpPayload("data"))).want(t, 200, "")
+}
+
+func TestTransportSendsOptedOutRequestOnce(t *testing.T) {
+	t.Parallel()
+	once := retry.WithPolicy(t.Context(), retry.Policy{MaxAttempts: 1})
+	for method, body := range map[string]string{"PUT": "data", "DELETE": ""} {
+		s := h2Serve(t, "h2", 1, h2ResetWith(h2ProtocolError))
+		httpDo(httpTransport(httpWrap(s.base)), httpRequest(t, method, s.URL, httpPayload(body)).WithContext(once))
+		httpCount(t, method, &s.hits, 1)
+	}
+}
+
+// httpSigner makes a side request with each request's context, and then sends the request.
+func httpSigner(t *testing.T, side http.RoundTripper, method, url string, base http.RoundTripper) http.RoundTripper {
+	return httpFunc(func(req *http.Request) (*http.Response, error) {
+		if err := httpDo(side, httpRequest(t, method, url, nil).WithContext(req.Context())).err; err != nil {
+			return nil, err
+		}
+		return base.RoundTrip(req)
+	})
+}
+
+func TestSideRequestAtTheSamePathLeavesTheGuardOn(t *testing.T) {
+	t.Parallel()
+	tokens := httpServe(t, "h2", httpStatus(200, "token"))
+	s := h2Serve(t, "h2", 1, h2ResetWith(h2ProtocolError))
+	rt := httpTransport(httpSigner(t, httpTransport(tokens.base), "POST", tokens.URL+"/v1", s.base))
+	httpDo(rt, httpRequest(t, "POST", s.URL+"/v1", httpPayload("data")))
+	httpCount(t, "sends", &s.hits, 1)
+}
+
+func TestSideRequestMayBeRetriedUnderAPost(t *testing.T) {
+	t.Parallel()
+	tokens := h2Serve(t, "h2", 1, h2GoAwayAfter)
+	s := httpServe(t, "h2", httpStatus(200, "ok"))
+	rt := httpTransport(httpSigner(t, httpTransport(tokens.base), "GET", tokens.URL, s.base))
+	httpDo(rt, httpRequest(t, "POST", s.URL, httpPayload("data"))).want(t, 200, "ok")
+}
+
+func TestSideRequestKeepsItsOwnSettings(t *testing.T) {
+	for _, side := range []struct{ method, url string }{{"GET", "http://tokens.invalid/items"}, {"POST", httpURL}, {"GET", httpURL + "/token"}} {
+		tokens := &httpStub{handle: httpInTurn(httpStatus(429, ""), httpStatus(200, strings.Repeat("x", 2000)))}
+		own := httpTransport(tokens)
+		own.Policy.MaxAttempts = 1
+		api := &httpStub{handle: httpFailFirst(httpStatus(503, ""))}
+		for name, c := range clientShapes(httpSigner(t, own, side.method, side.url, api)) {
+			tokens.hits.Store(0)
+			api.hits.Store(0)
+			c.MaxBodyBytes = 1000
+			if _, err := c.Get(t.Context(), httpURL); err != nil {
+				t.Errorf("%v, %s: %v", side, name, err)
+			}
+			httpCount(t, fmt.Sprint(side, name, ": token requests"), &tokens.hits, 2)
+		}
+	}
+}
+
+func TestTransportRetriesPostThatItsSignerFailed(t *testing.T) {
+	t.Parallel()
+	s := httpServe(t, "h1", httpStatus(200, "ok"))
+	tokens := httpServe(t, "h1", httpStatus(500, ""))
+	for name, c := range map[string]struct {
+		body    string
+		fail    func(*http.Request) error
+		retried bool
+	}{
+		"no token": {"data", func(*http.Request) error { return errLoop }, true},
+		"the token's server timed out": {"data", func(*http.Request) error {
+			return &url.Error{Op: "Post", Err: os.ErrDeadlineExceeded}
+		}, true},
+		"the token's server failed": {"data", func(req *http.Request) error {
+			httpDo(tokens.base, httpRequest(t, "GET", tokens.URL, nil).WithContext(req.Context()))
+			return errLoop
+		}, true},
+		"no body to go by":  {"", func(*http.Request) error { return errLoop }, false},
+		"the body was read": {"data", func(req *http.Request) error { _, _ = req.Body.Read(make([]byte, 1)); return errLoop }, false},
+		"a copy was taken":  {"data", func(req *http.Request) error { _, _ = req.GetBody(); return errLoop }, false},
+		"a lost connection": {"data", func(*http.Request) error { return io.ErrUnexpectedEOF }, false},
+	} {
+		failed := false
+		rt := httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) {
+			if failed {
+				return s.base.RoundTrip(req)
+			}
+			if failed = true; req.Body != nil {
+				defer req.Body.Close()
+			}
+			return nil, c.fail(req)
+		}))
+		if got := httpDo(rt, httpRequest(t, "POST", s.URL, httpPayload(c.body))); (got.err == nil) != c.retried {
+			t.Errorf("%s: got %+v", name, got)
+		}
+	}
+}
+
+func TestLoopAroundATransportDoesNotMultiply(t *testing.T) {
+	for name, c := range map[string]struct {
+		inner   int
+		timeout time.Duration // makes http.Client wrap the body
+		nested  bool
+	}{"plain": {}, "with a Timeout": {timeout: time.Hour}, "nested": {nested: true}, "that leaves it the retries": {inner: 1}} {
+		loopRun(t, name, func(t *testing.T) {
+			stub := &httpStub{handle: httpStatus(503, "down")}
+			client := &http.Client{Timeout: c.timeout, Transport: &retry.Transport{Transport: stub, Policy: retry.Policy{MaxAttempts: c.inner}}}
+			if c.nested {
+				client.Transport = retry.Custom(httpWrap(client.Transport))
+			}
+			var last error
+			err := retry.Policy{}.Execute(t.Context(), func(context.Context) error {
+				resp, err := client.Get(httpURL)
+				if err != nil {
+					return err
+				}
+				last = retry.CheckResponse(resp)
+				return last
+			})
+			if status, ok := last.(*retry.StatusError); !ok || string(status.Body) != "down" || !errors.Is(err, retry.ErrExhausted) { //nolint:errorlint // callers may assert the type
+				t.Errorf("got %v, from %#v", err, last)
+			}
+			httpCount(t, "sends", &stub.hits, 5)
+		})
+	}
+}
+
+func TestStallTimeout(t *testing.T) {
+	httpBoth(t, func(t *testing.T, proto string) {
+		for name, stall := range map[string]httpHandler{"headers": httpHang, "body": httpPartial(200, httpHang)} {
+			s := httpServe(t, proto, stall)
+			rt := httpTransport(s.base)
+			rt.StallTimeout = 20 * time.Millisecond
+			if got := httpGet(t, rt, s.URL); !os.IsTimeout(got.err) || errors.Is(got.err, context.Canceled) {
+				t.Errorf("%s: got %+v", name, got)
+			}
+		}
+	})
+}
+
+func TestStallTimeoutSparesSlowReaderAndInnerWaits(t *testing.T) {
+	for _, nested := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			rt := httpTransport(httpDrip(200, 0, 0, time.Hour))
+			rt.Limiter = limiterFunc(func(context.Context) error { time.Sleep(time.Minute); return nil })
+			if nested {
+				rt = httpTransport(rt)
+			}
+			rt.StallTimeout = time.Second
+			start := time.Now()
+			resp, err := rt.RoundTrip(httpRequest(t, "GET", httpURL, nil))
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer resp.Body.Close()
+			for i := range 3 {
+				time.Sleep(time.Minute)
+				if _, err := resp.Body.Read(make([]byte, 1)); os.IsTimeout(err) != (i == 2) {
+					t.Errorf("nested %t: read %d gave %v", nested, i, err)
+				}
+			}
+			if took := time.Since(start); took != 4*time.Minute+time.Second {
+				t.Errorf("nested %t: took %v", nested, took)
+			}
+		})
 	}
 }

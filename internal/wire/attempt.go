@@ -30,17 +30,18 @@ type Attempt struct {
 	// OnEnd, if set before Send, is called once, when the attempt no longer uses a connection.
 	OnEnd func()
 
-	options     Options
-	parent      context.Context
-	cancellable bool    // the context needs a cancel of its own
-	watch       *watch  // nil if net/http's progress does not matter
-	upload      *upload // nil if the use of the request's body does not matter
+	options            Options
+	parent             context.Context
+	upload             *upload // nil if the use of the request's body does not matter
+	mayUseHTTP2        bool
+	watched            bool // net/http's progress matters, so the context needs a watch
+	cancellable        bool // the context needs a cancel of its own
+	failedBeforeUpload bool // see upload.neverBegan
 
-	setup  sync.Once // sets live and cancel
+	setup  sync.Once // sets the three below
 	live   context.Context
 	cancel context.CancelCauseFunc
-
-	failedBeforeUpload bool // see upload.neverBegan
+	watch  *watch
 
 	delegated atomic.Bool
 	ended     atomic.Bool
@@ -52,13 +53,11 @@ type Attempt struct {
 func (a *Attempt) Prepare(parent context.Context, req *http.Request, o Options) {
 	a.parent, a.options = parent, o
 	to := originOf(o.Base, req)
-	mayUseHTTP2 := !to.onlyHTTP1(req)
-	if !o.Repeatable || mayUseHTTP2 && resendsAfterProtocolError {
-		a.watch = &watch{attempt: a, mayUseHTTP2: mayUseHTTP2}
-	}
+	a.mayUseHTTP2 = !to.onlyHTTP1(req)
+	a.watched = !o.Repeatable || a.mayUseHTTP2 && resendsAfterProtocolError
 	// Closing the body of net/http's own response frees all that the request held.
 	// Any other transport may be relying on the context for that.
-	a.cancellable = to.base == nil || a.watch != nil || o.Abortable || o.Timeout > 0 || o.Stall > 0
+	a.cancellable = to.base == nil || a.watched || o.Abortable || o.Timeout > 0 || o.Stall > 0
 	if req.Body != nil && req.Body != http.NoBody && (o.Stall > 0 || !o.Repeatable && to.base == nil) {
 		a.upload = follow(req)
 	}
@@ -78,7 +77,7 @@ func (a *Attempt) Send(req *http.Request) (*http.Response, error) {
 	resp, err := a.roundTrip(req)
 	timedOut, stalled := timeout.stop(), stall.stop()
 	switch {
-	case timedOut || stalled || err != nil && a.watch.stoppedResend():
+	case timedOut || stalled || err != nil && a.stoppedResend():
 		err = context.Cause(a.context())
 	case err == nil && resp == nil:
 		err = errNoResponse
@@ -138,7 +137,8 @@ func (a *Attempt) context() context.Context {
 	}
 	a.setup.Do(func() {
 		a.live, a.cancel = context.WithCancelCause(a.parent)
-		if a.watch != nil {
+		if a.watched {
+			a.watch = &watch{attempt: a}
 			a.live = a.watch.attach(a.live)
 		}
 	})

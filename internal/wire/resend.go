@@ -109,9 +109,8 @@ func dropBlankKeys(req *http.Request) {
 // A watch follows an attempt through net/http. It knows how far the request got, and
 // aborts the attempt before a resend that might be unsafe.
 type watch struct {
-	attempt     *Attempt
-	mayUseHTTP2 bool
-	trace       httptrace.ClientTrace
+	attempt *Attempt
+	trace   httptrace.ClientTrace
 
 	mu         sync.Mutex
 	conn       net.Conn // of the latest send
@@ -120,7 +119,6 @@ type watch struct {
 	awaiting   bool     // the latest send has had no final response
 	wroteHTTP2 bool     // it was over HTTP/2 or HTTP/3, and its headers were written
 	resent     bool     // net/http has sent the request again
-	stopped    bool     // the watch has aborted the attempt
 	interim    int      // the 1xx responses so far
 }
 
@@ -133,7 +131,7 @@ func (w *watch) attach(ctx context.Context) context.Context {
 		GotFirstResponseByte: func() { w.set(&w.awaiting, false) },
 		Got1xxResponse:       w.got1xx,
 	}
-	if w.mayUseHTTP2 { // this hook costs an allocation for each header
+	if w.attempt.mayUseHTTP2 { // this hook costs an allocation for each header
 		w.trace.WroteHeaderField = func(name string, _ []string) {
 			if name == ":method" {
 				w.set(&w.wroteHTTP2, true)
@@ -171,10 +169,8 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 		sameConn := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
 		switch {
 		case sameConn && w.resent:
-			w.stopped = true
 			w.attempt.Abort(neterr.ErrRefused)
 		case !sameConn && resendsAfterProtocolError && (w.resent || !w.attempt.options.Repeatable):
-			w.stopped = true
 			w.attempt.Abort(neterr.ErrDropped)
 			if conn, ok := info.Conn.(*tls.Conn); ok && conn.ConnectionState().NegotiatedProtocol != "h2" {
 				_ = conn.NetConn().Close() // HTTP/1 writes before it looks at the context
@@ -190,14 +186,10 @@ func overQUIC(conn net.Conn) bool {
 	return conn != nil && conn.RemoteAddr() != nil && conn.RemoteAddr().Network() == "udp"
 }
 
-// stoppedResend reports whether the watch, which may be nil, aborted the attempt.
-func (w *watch) stoppedResend() bool {
-	if w == nil {
-		return false
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.stopped
+// stoppedResend reports whether the watch aborted the attempt.
+func (a *Attempt) stoppedResend() bool {
+	cause := context.Cause(a.context())
+	return cause == neterr.ErrDropped || cause == neterr.ErrRefused //nolint:errorlint // never wrapped
 }
 
 // Unsent reports whether an attempt that is not repeatable, and failed with err,
@@ -223,6 +215,7 @@ func (a *Attempt) Unsent(err error) bool {
 // Aside returns ctx, which derives from the attempt, for some other request: one that
 // a signer makes for a token, say. The attempt does not take that one's sends for its own.
 func (a *Attempt) Aside(ctx context.Context) context.Context {
+	a.context()
 	if a.watch == nil {
 		return ctx
 	}
