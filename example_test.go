@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -375,4 +376,98 @@ func ExampleWithPolicy() {
 	// Output:
 	// retry: gave up after attempt 1 (no attempts left): HTTP 503 Service Unavailable
 	// {"name": "Ada"} <nil>
+}
+
+func ExampleTransport_isThrottle() {
+	var requests atomic.Int32 // a GraphQL API, which throttles with a 200
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if requests.Add(1) == 1 {
+			fmt.Fprint(w, `{"errors": [{"extensions": {"code": "THROTTLED"}}]}`)
+		} else {
+			fmt.Fprint(w, `{"data": {"id": 7}}`)
+		}
+	}))
+	defer api.Close()
+
+	transport := &retry.Transport{IsThrottle: func(resp *http.Response) (time.Duration, bool) {
+		var answer struct {
+			Errors []struct{ Extensions struct{ Code string } }
+		}
+		err := json.NewDecoder(resp.Body).Decode(&answer) // the caller still gets the whole body
+		return 0, err == nil && len(answer.Errors) > 0 && answer.Errors[0].Extensions.Code == "THROTTLED"
+	}}
+	client := &http.Client{Transport: transport}
+	resp, err := client.Post(api.URL, "application/json", strings.NewReader(`{"query": "mutation { create { id } }"}`))
+	if err != nil {
+		log.Panic(err)
+	}
+	defer resp.Body.Close()
+	_, _ = io.Copy(os.Stdout, resp.Body)
+	// Output: {"data": {"id": 7}}
+}
+
+// A request can opt out of being repeated.
+func ExampleWithPolicy_once() {
+	server := flakyServer(1)
+	defer server.Close()
+
+	once := retry.WithPolicy(context.Background(), retry.Policy{MaxAttempts: 1})
+	req, err := http.NewRequestWithContext(once, http.MethodPut, server.URL+"/users/1", nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	resp, err := (&http.Client{Transport: &retry.Transport{}}).Do(req)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer resp.Body.Close()
+	fmt.Println(resp.Status)
+	// Output: 503 Service Unavailable
+}
+
+func ExampleTransport_hedgeAfter() {
+	var requests atomic.Int32 // the first request meets a backend that is stuck
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if requests.Add(1) == 1 {
+			<-r.Context().Done()
+		}
+		fmt.Fprint(w, "answered by the second copy")
+	}))
+	defer api.Close()
+
+	client := &http.Client{Transport: &retry.Transport{HedgeAfter: 50 * time.Millisecond}}
+	resp, err := client.Get(api.URL)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer resp.Body.Close()
+	_, _ = io.Copy(os.Stdout, resp.Body)
+	// Output: answered by the second copy
+}
+
+// A download that breaks carries on by itself, and StallTimeout makes a silence a break.
+func ExampleTransport_stallTimeout() {
+	const file = "the first half, and the second"
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Etag", `"v1"`)
+		if r.Header.Get("Range") != "" {
+			http.ServeContent(w, r, "file.txt", time.Time{}, strings.NewReader(file))
+			return
+		}
+		fmt.Fprint(w, file[:15])
+		w.(http.Flusher).Flush()
+		<-r.Context().Done() // and then it goes silent
+	}))
+	defer server.Close()
+
+	client := &http.Client{Transport: &retry.Transport{StallTimeout: 200 * time.Millisecond}}
+	resp, err := client.Get(server.URL)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer resp.Body.Close()
+	if _, err := io.Copy(os.Stdout, resp.Body); err != nil { // asks for the rest when it has to
+		log.Panic(err)
+	}
+	// Output: the first half, and the second
 }

@@ -40,6 +40,7 @@ type soak struct {
 	applied []atomic.Int32 // by request number
 
 	attempts, faults, succeeded, cancelled atomic.Int64
+	resumes, copies                        atomic.Int64
 	conns, streams                         atomic.Int64 // open now
 }
 
@@ -59,6 +60,13 @@ func (s *soak) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 	const faultKinds = 10
 	fault := rand.N(200)
+	if r.Method == http.MethodGet && rand.N(20) == 0 {
+		fault = 8 // enough broken bodies for a short run to resume some
+	}
+	if r.Header.Get("Range") != "" {
+		s.resumes.Add(1)
+		fault = rand.N(3 * faultKinds) // so that resuming meets faults of its own
+	}
 	if fault < faultKinds {
 		s.faults.Add(1)
 	}
@@ -89,6 +97,9 @@ func (s *soak) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.fail("request %d: an unsafe %s was applied twice over %s", id, r.Method, r.Proto)
 	}
 
+	if r.Method == http.MethodGet && id%4 != 0 { // it can be resumed
+		w.Header().Set("Etag", fmt.Sprintf(`"%d"`, offset))
+	}
 	switch fault { // after it has had its effect
 	case 4:
 		http.Error(w, "oops", http.StatusInternalServerError)
@@ -110,16 +121,47 @@ func (s *soak) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		soakStall(r)
 		return
 	case 8:
-		_, _ = w.Write(want[:len(want)/2])
-		w.(http.Flusher).Flush()
-		panic(http.ErrAbortHandler)
+		w = &soakCutter{w, rand.N(len(want))}
 	case 9:
 		if r.ProtoMajor == 1 || rand.N(20) == 0 {
 			w.Header().Set("Connection", "close") // GOAWAY over HTTP/2
 		}
 	}
-	_, _ = w.Write(want)
+	http.ServeContent(w, r, "data.bin", time.Time{}, bytes.NewReader(want))
 }
+
+// A soakCutter aborts a response after so many bytes of its body.
+type soakCutter struct {
+	http.ResponseWriter
+	left int
+}
+
+func (c *soakCutter) Write(p []byte) (int, error) {
+	n, err := c.ResponseWriter.Write(p[:min(len(p), c.left)])
+	if c.left -= n; n < len(p) {
+		c.ResponseWriter.(http.Flusher).Flush()
+		panic(http.ErrAbortHandler)
+	}
+	return n, err
+}
+
+// countCopies counts the requests that base is given while another with their number
+// awaits its headers.
+func (s *soak) countCopies(base *http.Transport) http.RoundTripper {
+	var waiting sync.Map
+	return struct {
+		tripperFunc
+		idleCloser
+	}{func(req *http.Request) (*http.Response, error) {
+		if _, second := waiting.LoadOrStore(req.Header.Get("Id"), true); second && req.Method == http.MethodGet {
+			s.copies.Add(1)
+		}
+		defer waiting.Delete(req.Header.Get("Id"))
+		return base.RoundTrip(req)
+	}, base}
+}
+
+type idleCloser interface{ CloseIdleConnections() }
 
 // soakStall mostly pauses, and sometimes outlasts the client's patience.
 func soakStall(r *http.Request) {
@@ -270,7 +312,7 @@ func (s *soak) usage() soakUsage {
 }
 
 // TestSoak sends requests of every kind through servers that reset, stall, throttle
-// and truncate at random, and cancels some. Use -soak to set their number.
+// and truncate at random, and cancels, resumes and hedges some. Use -soak to set their number.
 func TestSoak(t *testing.T) {
 	n := int64(*soakRequests)
 	if n <= 0 {
@@ -288,6 +330,8 @@ func TestSoak(t *testing.T) {
 		for _, transport := range []*retry.Transport{
 			{Transport: base},
 			{Transport: struct{ *http.Transport }{base}, AttemptTimeout: time.Second, MaxInFlight: 32}, // as under middleware
+			{Transport: base, HedgeAfter: 5 * time.Millisecond, StallTimeout: time.Second},
+			{Transport: s.countCopies(base), HedgeAfter: 5 * time.Millisecond, MaxInFlight: 32, DisablePacing: true},
 		} {
 			urls, clients = append(urls, url), append(clients, &retry.Client{HTTP: &http.Client{Transport: transport}})
 		}
@@ -306,8 +350,9 @@ func TestSoak(t *testing.T) {
 	wg.Wait()
 	t.Logf("%d requests in %v: %d succeeded, %d cancelled; %d attempts arrived, %d met a fault",
 		n, time.Since(start).Round(time.Millisecond), s.succeeded.Load(), s.cancelled.Load(), s.attempts.Load(), s.faults.Load())
-	if s.succeeded.Load() < n/2 {
-		t.Error("too few succeeded for the run to show anything")
+	t.Logf("%d requests were for the rest of a body, and at least %d were hedges", s.resumes.Load(), s.copies.Load())
+	if s.succeeded.Load() < n/2 || s.resumes.Load() == 0 || s.copies.Load() == 0 {
+		t.Error("too few succeeded, resumed or were hedged for the run to show anything")
 	}
 
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {

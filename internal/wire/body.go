@@ -93,7 +93,7 @@ func (b *Body) readSource(p []byte) (int, error) {
 	if err == nil {
 		return n, nil
 	}
-	if stalled && err != io.EOF {
+	if stalled && err != io.EOF { //nolint:errorlint // only a bare EOF is the end of a body
 		err = context.Cause(b.attempt)
 	}
 	b.attempt.end()

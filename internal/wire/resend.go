@@ -16,6 +16,7 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"reflect"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -170,7 +171,7 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 		switch {
 		case sameConn && w.resent:
 			w.attempt.Abort(neterr.ErrRefused)
-		case !sameConn && resendsAfterProtocolError && (w.resent || !w.attempt.options.Repeatable):
+		case !sameConn && (w.resent || !w.attempt.options.Repeatable) && mayFollowProtocolError():
 			w.attempt.Abort(neterr.ErrDropped)
 			if conn, ok := info.Conn.(*tls.Conn); ok && conn.ConnectionState().NegotiatedProtocol != "h2" {
 				_ = conn.NetConn().Close() // HTTP/1 writes before it looks at the context
@@ -179,6 +180,12 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 		w.resent = true
 	}
 	w.conn, w.connected, w.awaiting, w.wroteHTTP2 = info.Conn, true, true, false
+}
+
+// mayFollowProtocolError reports whether the transport that is calling a trace hook is one
+// that resends after PROTOCOL_ERROR. Older versions of x/net/http2 do, under any Go.
+func mayFollowProtocolError() bool {
+	return resendsAfterProtocolError || strings.Contains(string(debug.Stack()), "golang.org/x/net/http2.traceGotConn")
 }
 
 // overQUIC reports whether conn is HTTP/3's, which resends only what was not processed.

@@ -1,0 +1,257 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"os"
+	"strings"
+	"testing"
+	"testing/iotest"
+	"testing/synctest"
+	"time"
+
+	"github.com/retry/retry/internal/neterr"
+)
+
+type tripper func(*http.Request) (*http.Response, error)
+
+func (f tripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+func answer(body io.ReadCloser) tripper {
+	return func(*http.Request) (*http.Response, error) {
+		return &http.Response{StatusCode: http.StatusOK, Body: body}, nil
+	}
+}
+
+// prepare returns an attempt and its request, which never reaches a socket.
+func prepare(t *testing.T, url string, body io.Reader, o Options) (*Attempt, *http.Request) {
+	a := new(Attempt)
+	req, err := http.NewRequestWithContext(a, http.MethodPost, url, body)
+	if err != nil {
+		t.Fatal(err)
+	}
+	a.Prepare(t.Context(), req, o)
+	t.Cleanup(a.Close)
+	return a, req
+}
+
+func send(t *testing.T, body io.Reader, o Options) (*Attempt, error) {
+	a, req := prepare(t, "https://api.invalid", body, o)
+	_, err := a.Send(req)
+	return a, err
+}
+
+// drip gives one byte of text after each gap. Only closing it breaks off a read.
+func drip(text string, gap func() time.Duration) io.ReadCloser {
+	r, w := io.Pipe()
+	go func() {
+		defer w.Close()
+		for i := range len(text) {
+			time.Sleep(gap())
+			_, _ = w.Write([]byte{text[i]})
+		}
+	}()
+	return r
+}
+
+func every(d time.Duration) func() time.Duration { return func() time.Duration { return d } }
+
+func TestOnlyAnAttemptThatNeedsThemHasACancelAndHooks(t *testing.T) {
+	own := new(http.Transport)
+	for name, c := range map[string]struct {
+		url           string
+		options       Options
+		cancel, hooks bool
+	}{
+		"a read over HTTP/1": {"http://a.invalid", Options{Base: own, Repeatable: true}, false, false},
+		"a read over TLS":    {"https://a.invalid", Options{Base: own, Repeatable: true}, resendsAfterProtocolError, resendsAfterProtocolError},
+		"a write":            {"http://a.invalid", Options{Base: own}, true, true},
+		"a timeout":          {"http://a.invalid", Options{Base: own, Repeatable: true, Stall: 1}, true, false},
+		"another transport":  {"http://a.invalid", Options{Base: answer(nil), Repeatable: true}, true, resendsAfterProtocolError},
+	} {
+		a, _ := prepare(t, c.url, nil, c.options)
+		if cancel, hooks := a.Done() != t.Context().Done(), httptrace.ContextClientTrace(a) != nil; cancel != c.cancel || hooks != c.hooks {
+			t.Errorf("%s: cancel %t, hooks %t", name, cancel, hooks)
+		}
+	}
+}
+
+func TestAttemptEndsOnceWithItsBody(t *testing.T) {
+	a, req := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data")))})
+	ends := 0
+	a.OnEnd = func() { ends++ }
+	resp, err := a.Send(req)
+	if err != nil || a.Err() != nil || ends != 0 {
+		t.Fatalf("got %v, with the context at %v and %d ends", err, a.Err(), ends)
+	}
+	_, _ = io.ReadAll(resp.Body)
+	if a.Err() == nil || ends != 1 {
+		t.Error("the end of the body did not end the attempt")
+	}
+	if resp.Body.Close(); ends != 1 {
+		t.Errorf("%d ends", ends)
+	}
+}
+
+func TestLookingAheadLosesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const text = "the quick brown fox"
+		for seed := range uint64(300) {
+			gaps, rng := rand.New(rand.NewPCG(seed, 1)), rand.New(rand.NewPCG(seed, 2))
+			b := NewBody(drip(text, func() time.Duration { return time.Duration(gaps.IntN(300)) * time.Millisecond }))
+			start := time.Now()
+			for range rng.IntN(4) {
+				seen := b.Start(rng.IntN(30), time.Duration(rng.IntN(700))*time.Millisecond)
+				if rng.IntN(2) == 0 {
+					seen, _ = io.ReadAll(io.LimitReader(b.Peek(true), rng.Int64N(30)))
+				}
+				if !strings.HasPrefix(text, string(seen)) || time.Since(start) > MaxWait {
+					t.Fatalf("seed %d: saw %q after %v", seed, seen, time.Since(start))
+				}
+			}
+			if err := iotest.TestReader(b, []byte(text)); err != nil {
+				t.Fatalf("seed %d: %v", seed, err)
+			}
+		}
+	})
+}
+
+func TestParkKeepsWhatFits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for name, c := range map[string]struct {
+			source io.ReadCloser
+			kept   int
+			err    error
+		}{
+			"the longest": {io.NopCloser(strings.NewReader(strings.Repeat("x", MaxKept))), MaxKept, nil},
+			"too long":    {io.NopCloser(strings.NewReader(strings.Repeat("x", 2*MaxKept))), MaxKept + 1, errCutShort},
+		} {
+			b := NewBody(c.source)
+			b.Park(MaxWait)
+			if got, err := io.ReadAll(b); len(got) != c.kept || !errors.Is(err, c.err) {
+				t.Errorf("%s: kept %d bytes, then %v", name, len(got), err)
+			}
+		}
+		b := NewBody(drip("slow", every(400*time.Millisecond)))
+		b.Park(time.Hour)
+		if got, err := io.ReadAll(b); string(got) != "sl" || !errors.Is(err, io.ErrUnexpectedEOF) {
+			t.Errorf("kept %q, then %v", got, err)
+		}
+		time.Sleep(time.Second) // for the drip to end
+	})
+}
+
+func TestStallBreaksOffABodyThatIgnoresItsContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		silent, _ := io.Pipe()
+		a, _ := send(t, nil, Options{Base: answer(silent), Stall: time.Second})
+		if _, err := io.ReadAll(a.Body()); !os.IsTimeout(err) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestUploadHoldsOffAStallButNotATimeout(t *testing.T) {
+	slowServer := tripper(func(req *http.Request) (*http.Response, error) {
+		for err := error(nil); err == nil; time.Sleep(900 * time.Millisecond) {
+			_, err = req.Body.Read(make([]byte, 1))
+		}
+		return answer(nil)(req)
+	})
+	for o, fails := range map[*Options]bool{{Stall: time.Second}: false, {Stall: time.Second / 2}: true, {Timeout: time.Second}: true} {
+		synctest.Test(t, func(t *testing.T) {
+			o.Base = slowServer
+			if _, err := send(t, drip("data", every(time.Minute)), *o); os.IsTimeout(err) != fails {
+				t.Errorf("%+v: got %v", o, err)
+			}
+		})
+	}
+}
+
+// A conn is only compared, and asked for its network.
+type conn struct {
+	net.Conn
+	addr net.Addr
+}
+
+func (c *conn) RemoteAddr() net.Addr { return c.addr }
+
+func TestWatchStopsResends(t *testing.T) {
+	one, other, third := &conn{addr: new(net.TCPAddr)}, &conn{addr: new(net.TCPAddr)}, &conn{addr: new(net.TCPAddr)}
+	var unsafe error
+	if resendsAfterProtocolError {
+		unsafe = neterr.ErrDropped
+	}
+	for name, c := range map[string]struct {
+		conns                     []*conn
+		repeatable, aside, answer bool
+		want                      error
+	}{
+		"one refusal":           {conns: []*conn{one, one}},
+		"two refusals":          {conns: []*conn{one, one, one}, want: neterr.ErrRefused},
+		"a move":                {conns: []*conn{one, other}, want: unsafe},
+		"a read's move":         {conns: []*conn{one, other}, repeatable: true},
+		"a read's second move":  {conns: []*conn{one, other, third}, repeatable: true, want: unsafe},
+		"a move over QUIC":      {conns: []*conn{{addr: new(net.UDPAddr)}, {addr: new(net.UDPAddr)}}},
+		"after an answer":       {conns: []*conn{one, other}, answer: true},
+		"a side request's move": {conns: []*conn{one, other}, aside: true},
+	} {
+		a, _ := prepare(t, "https://api.invalid", nil, Options{Base: answer(nil), Repeatable: c.repeatable})
+		var ctx context.Context = a
+		if c.aside {
+			ctx = a.Aside(ctx)
+		}
+		if trace := httptrace.ContextClientTrace(ctx); trace != nil {
+			for _, conn := range c.conns {
+				trace.GotConn(httptrace.GotConnInfo{Conn: conn})
+				trace.WroteHeaderField(":method", nil)
+				if c.answer {
+					trace.GotFirstResponseByte()
+				}
+			}
+		}
+		if got := context.Cause(a); !errors.Is(got, c.want) {
+			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
+	}
+}
+
+func TestUnsent(t *testing.T) {
+	failure, refused := errors.New("it broke"), &net.OpError{Op: "dial", Err: errors.New("refused")}
+	for name, c := range map[string]struct {
+		dials, connects, closes bool
+		err                     error
+		want                    bool
+	}{
+		"nothing is known":       {err: failure},
+		"no connection":          {dials: true, err: failure, want: true},
+		"a dial with no hooks":   {err: refused, want: true},
+		"a dial after a send":    {dials: true, connects: true, err: refused},
+		"closed unread":          {closes: true, err: failure, want: true},
+		"closed after a send":    {dials: true, connects: true, closes: true, err: failure},
+		"a refused stream":       {dials: true, connects: true, err: errors.New("stream error: stream ID 1; REFUSED_STREAM"), want: true},
+		"a server's word for it": {dials: true, connects: true, err: errors.New(`malformed HTTP response "stream error: ; REFUSED_STREAM"`)},
+	} {
+		a, err := send(t, strings.NewReader("data"), Options{Base: tripper(func(req *http.Request) (*http.Response, error) {
+			trace := httptrace.ContextClientTrace(req.Context())
+			if c.dials {
+				trace.GetConn("")
+			}
+			if c.connects {
+				trace.GotConn(httptrace.GotConnInfo{})
+			}
+			if c.closes {
+				req.Body.Close()
+			}
+			return nil, c.err
+		})})
+		if a.Unsent(err) != c.want {
+			t.Errorf("%s: Unsent is %t", name, !c.want)
+		}
+	}
+}
