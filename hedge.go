@@ -10,10 +10,11 @@ import (
 	"github.com/retry/retry/internal/clock"
 )
 
-// hedgeable reports whether two copies of req can race without harm.
-func hedgeable(req *http.Request) bool {
+// hedges reports whether HedgeAfter is set, and two copies of the request can race without harm.
+func (c *call) hedges() bool {
+	req := c.req
 	read := req.Method == http.MethodGet || req.Method == http.MethodHead || req.Method == ""
-	return read && (req.Body == nil || req.Body == http.NoBody) && req.Header.Get("Upgrade") == ""
+	return c.hedgeAfter > 0 && read && (req.Body == nil || req.Body == http.NoBody) && req.Header.Get("Upgrade") == ""
 }
 
 var errOutrun = errors.New("retry: another copy of the request was answered first")
@@ -27,8 +28,8 @@ type finish struct {
 // sendHedged sends the latest attempt, and a copy if that is slow. The one whose result
 // is to be judged becomes the latest.
 func (c *call) sendHedged(ctx context.Context) {
-	c.hedges.enter()
-	defer c.hedges.leave()
+	c.copies.enter()
+	defer c.copies.leave()
 	first, finishes := c.latest, make(chan finish, 2)
 	unanswered, answered := context.WithCancel(ctx)
 	defer answered()
@@ -64,7 +65,7 @@ func (c *call) sendHedged(ctx context.Context) {
 func (c *call) admitCopy(unanswered context.Context, first *attempt) *attempt {
 	_ = clock.Sleep(unanswered, clock.Add(clock.Now(), c.hedgeAfter), nil)
 	// A Transport further in does its own hedging, and may only be waiting.
-	if unanswered.Err() != nil || first.Delegated() || !c.pace.mayHedge() || !c.hedges.spend() {
+	if unanswered.Err() != nil || first.Delegated() || !c.pace.mayHedge() || !c.copies.spend() {
 		return nil
 	}
 	var err error

@@ -173,6 +173,21 @@ func TestHedgingClosesALoserThatAnswersAnyway(t *testing.T) {
 	})
 }
 
+func TestHedgedCopiesHaveHeadersOfTheirOwn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		stub := &httpStub{handle: hedgeIn(hedgeSlow, httpStatus(200, ""))}
+		rt := &retry.Transport{HedgeAfter: hedgeAfter, Transport: httpFunc(func(req *http.Request) (*http.Response, error) {
+			req.Header.Add("Signature", "s") // against the rules for a RoundTripper, but common
+			if n := len(req.Header["Signature"]); n != 1 {
+				t.Errorf("a copy has %d signatures", n)
+			}
+			return stub.RoundTrip(req)
+		})}
+		httpGet(t, rt, httpURL).want(t, 200, "")
+		httpCount(t, "sends", &stub.hits, 2)
+	})
+}
+
 func TestHedgingPanicsInTheCaller(t *testing.T) {
 	for name, rt := range map[string]*retry.Transport{
 		"the transport": {Transport: &httpStub{handle: httpInTurn(httpHang, httpAbort)}},

@@ -268,7 +268,7 @@ func fillBody(err error, body *wire.Body, wait time.Duration) {
 // stillRunning reports whether resp is a 409 to a keyed retry, which says that an
 // earlier attempt is still being processed: the Idempotency-Key draft, "Error Handling".
 func (c *call) stillRunning(resp *http.Response) bool {
-	if c.uncertain == nil || resp.StatusCode != http.StatusConflict || !hasIdempotencyKey(c.req) {
+	if resp.StatusCode != http.StatusConflict || !hasIdempotencyKey(c.req) || c.uncertain == nil && !c.latest.Resent() {
 		return false
 	}
 	invited, stated := header.ShouldRetry(resp.Header)

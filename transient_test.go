@@ -284,6 +284,14 @@ func TestResendThatMayConflictWithItself(t *testing.T) {
 	})
 }
 
+func TestConflictWithNetHTTPsOwnResendIsRetried(t *testing.T) {
+	t.Parallel()
+	s := httpServe(t, "h1", httpInTurn(httpStatus(200, ""), httpAbort, httpStatus(409, ""), httpStatus(201, "made")))
+	rt := httpTransport(s.base)
+	httpGet(t, rt, s.URL) // net/http resends only from a connection that it has used before
+	httpDo(rt, httpRequest(t, "POST", s.URL, httpPayload("data"), "Idempotency-Key", "k")).want(t, 201, "made")
+}
+
 func TestPreconditionFailsAfterAnAttemptThatNeverLeft(t *testing.T) {
 	t.Parallel()
 	s := httpServe(t, "h1", httpStatus(412, "changed"))

@@ -75,7 +75,7 @@ type Transport struct {
 
 	pacer    Pacer
 	inFlight limit.Slots
-	hedges   hedgeBudget
+	copies   hedgeBudget
 }
 
 // Default returns a Transport over [http.DefaultTransport] that obeys all the limiters.
@@ -112,8 +112,8 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 // roundTrip sends req through base. f is nil unless a Client is calling.
 func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
 	var c call
-	c.Transport, c.base, c.req, c.body = t, orDefault(base), req, replay.New(req)
-	c.terms = terms{fetch: f, stall: t.StallTimeout, hedgeAfter: t.HedgeAfter}
+	c.route = route{t, orDefault(base), f, t.StallTimeout, t.HedgeAfter}
+	c.req, c.body = req, replay.New(req)
 	c.standIn = f != nil && t == &f.client.standIn
 	defer c.close()
 	if req.URL == nil {
@@ -150,23 +150,18 @@ type call struct {
 // A route is where a call's attempts go, and how.
 type route struct {
 	*Transport
-	base http.RoundTripper
-	terms
-}
-
-// terms are the settings that a Transport takes over with a request from one above it.
-type terms struct {
-	fetch             *fetch // nil unless a Client is calling
-	stall, hedgeAfter time.Duration
+	base              http.RoundTripper
+	fetch             *fetch        // nil unless a Client is calling
+	stall, hedgeAfter time.Duration // the Transport's, or else those of one above it
 }
 
 // An attempt is one send of a call's request. It is also the context of that send, and
 // so the token by which a Transport further in knows that it is nested.
 type attempt struct {
 	wire.Attempt
-	request http.Request  // the copy that is sent
-	of      *http.Request // the call's
-	terms   terms
+	of    *http.Request // the call's request
+	route route
+	tally tally // the call's, kept for a body that may be resumed
 
 	paid                limit.Payments
 	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
@@ -211,7 +206,8 @@ func (c *call) nest() {
 		outer.leaveGate() // our own attempts take it, after our waits
 	}
 	c.outer = outer
-	c.terms = terms{cmp.Or(c.fetch, outer.terms.fetch), cmp.Or(c.stall, outer.terms.stall), cmp.Or(c.hedgeAfter, outer.terms.hedgeAfter)}
+	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
+	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
 }
 
 // configure merges the policies, the context's over the Client's over the Transport's.
@@ -277,20 +273,19 @@ func (c *call) admit(ctx context.Context) (err error) {
 	return c.passLimits(ctx, c.waiting, &c.pace)
 }
 
-func (c *call) newAttempt() (_ *attempt, err error) {
-	a := new(attempt)
-	a.of, a.terms = c.req, c.terms
-	a.request = *c.req.WithContext(a)
-	if a.request.Body, a.request.GetBody, err = c.body.Open(); err != nil {
-		return nil, err
-	}
+func (c *call) newAttempt() (*attempt, error) {
+	a := &attempt{of: c.req, route: c.route}
 	// Only our own loop repeats a PUT or DELETE that may have had an effect. It has to know
 	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.
-	write := (c.req.Method == http.MethodPut || c.req.Method == http.MethodDelete) && !hasIdempotencyKey(c.req)
-	a.Prepare(c.req.Context(), &a.request, wire.Options{
-		Base: c.base, Repeatable: c.repeatable && !write, Abortable: c.hedgeAfter > 0,
+	keyed := !onlyReads(c.req.Method) && hasIdempotencyKey(c.req)
+	oursToRepeat := !keyed && (c.req.Method == http.MethodPut || c.req.Method == http.MethodDelete)
+	err := a.Prepare(a, c.req, &c.body, wire.Options{
+		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, Keyed: keyed, Abortable: c.hedges(),
 		Timeout: c.AttemptTimeout, Stall: c.stall,
 	})
+	if err != nil {
+		return nil, err
+	}
 	return a, nil
 }
 
@@ -384,9 +379,6 @@ func (a *attempt) release() {
 
 // abandon releases an attempt that will not be sent.
 func (a *attempt) abandon() {
-	if a.request.Body != nil {
-		_ = a.request.Body.Close()
-	}
 	a.release()
 	a.Close()
 }
@@ -395,7 +387,7 @@ func (a *attempt) abandon() {
 func (c *call) send(ctx context.Context) {
 	c.latest, c.waiting = c.waiting, nil
 	c.retrier.begin()
-	if c.hedgeAfter > 0 && hedgeable(c.req) {
+	if c.hedges() {
 		c.sendHedged(ctx)
 	} else {
 		c.latest.send()
@@ -404,7 +396,7 @@ func (c *call) send(ctx context.Context) {
 
 // send puts the attempt on the wire. Every request that really leaves passes here.
 func (a *attempt) send() {
-	a.resp, a.err = a.Send(&a.request)
+	a.resp, a.err = a.Send()
 	if a.err != nil {
 		return
 	}
@@ -447,8 +439,8 @@ func (c *call) readBody() (broke bool) {
 	// The outermost Transport resumes, so that what lies beneath it sees each request.
 	// But under a Client the innermost reads the body, since it is the one that retries.
 	if !c.wholeOnly && (c.outer == nil || c.fetch != nil) {
-		if reader := resume.New(c.req, a.resp); reader != nil {
-			reader.Fetch = (&download{route: c.route, tally: c.retrier.tally}).fetchRest
+		if reader := resume.New(c.req, a.resp, a); reader != nil {
+			a.tally = c.retrier.tally
 			a.resp.Body, c.wholeOnly = reader, true // if that fails, a retry need not try it again
 		}
 	}
@@ -543,20 +535,14 @@ func (c *call) close() {
 	}
 }
 
-// A download is what a call leaves behind, in case the body of its response breaks.
-type download struct {
-	route route
-	tally tally
-}
-
-// fetchRest is a [resume.Fetch]. It takes the break as the failure of the latest attempt,
-// and goes on with the loop from there.
-func (d *download) fetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
+// FetchRest implements [resume.Fetcher] for the attempt whose body broke. It takes the
+// break as a failure, and goes on with the loop from there.
+func (a *attempt) FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
 	ctx := rest.Context()
-	c := call{route: d.route, req: rest, body: replay.New(rest), forRest: true}
+	c := call{route: a.route, req: rest, body: replay.New(rest), forRest: true}
 	defer c.close()
 	c.configure()
-	c.retrier.tally = d.tally
+	c.retrier.tally = a.tally
 	if progressed {
 		c.retrier.restart()
 	}
@@ -575,7 +561,7 @@ func (d *download) fetchRest(rest *http.Request, cause error, progressed bool) (
 		return nil, c.retrier.giveUp(reason)
 	}
 	resp, err := c.run(ctx)
-	d.tally = c.retrier.tally
+	a.tally = c.retrier.tally
 	why, gaveUp := neterr.As[*stopped](err)
 	if resp != nil && noteOn(resp).gaveUp != nil {
 		why, gaveUp = noteOn(resp).gaveUp, true

@@ -28,15 +28,15 @@ const (
 	unknown = -1
 )
 
-// A Fetch sends a request for the rest of a body that broke with cause. progressed is
+// A Fetcher sends a request for the rest of a body that broke with cause. progressed is
 // whether MinProgress bytes have arrived since it was last true. An error ends the body.
-type Fetch func(rest *http.Request, cause error, progressed bool) (*http.Response, error)
+type Fetcher interface {
+	FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error)
+}
 
 // A Reader is a response's body that resumes when it breaks. Close may be called during Read.
 type Reader struct {
-	// Fetch must be set before the first Read.
-	Fetch Fetch
-
+	fetcher Fetcher
 	request *http.Request
 	version version
 	date    string // of the first response
@@ -67,19 +67,22 @@ type version struct {
 }
 
 func versionOf(h http.Header) version {
-	v := version{etag: h.Get("Etag")}
+	v := version{etag: field(h, "Etag")}
 	if v.etag == "" { // a date may stand in only for a missing tag: RFC 9110 §13.1.5
-		v.modified = h.Get("Last-Modified")
+		v.modified = field(h, "Last-Modified")
 	}
 	if v != (version{}) {
-		v.encoding = strings.Join(h["Content-Encoding"], ",")
+		v.encoding = field(h, "Content-Encoding")
 	}
 	return v
 }
 
+// field returns all the lines of a header as one. name must be canonical.
+func field(h http.Header, name string) string { return strings.Join(h[name], ",") }
+
 // New returns a Reader of resp's body, or nil if that could never be resumed.
 // req must not change until the Reader is closed.
-func New(req *http.Request, resp *http.Response) *Reader {
+func New(req *http.Request, resp *http.Response, f Fetcher) *Reader {
 	plainGet := (req.Method == http.MethodGet || req.Method == "") && (req.Body == nil || req.Body == http.NoBody)
 	// The offsets of bytes that net/http decompressed are not the server's, and a Range brings no trailers.
 	if !plainGet || resp.Body == http.NoBody || resp.Uncompressed || len(resp.Trailer) > 0 {
@@ -97,11 +100,11 @@ func New(req *http.Request, resp *http.Response) *Reader {
 	}
 	// Bytes that are compressed on the way can differ between responses with one
 	// validator. Only a stored encoding has a length that is known in advance.
-	if !ok || v.encoding != "" && total == unknown || strings.EqualFold(resp.Header.Get("Accept-Ranges"), "none") {
+	if !ok || v.encoding != "" && total == unknown || strings.EqualFold(field(resp.Header, "Accept-Ranges"), "none") {
 		return nil
 	}
 	return &Reader{
-		request: req, version: v, date: resp.Header.Get("Date"),
+		fetcher: f, request: req, version: v, date: field(resp.Header, "Date"),
 		next: next, end: end, total: total, progressAt: next, part: resp.Body, body: resp.Body,
 	}
 }
@@ -145,7 +148,7 @@ func (r *Reader) nextPart(cause error) error {
 	if progressed {
 		r.progressAt = r.next
 	}
-	resp, err := r.Fetch(r.requestForRest(ctx), cause, progressed)
+	resp, err := r.fetcher.FetchRest(r.requestForRest(ctx), cause, progressed)
 	if err != nil {
 		return err
 	}
@@ -208,7 +211,7 @@ var rangeSyntax = regexp.MustCompile(`^(?i:bytes) (\d{1,18})-(\d{1,18})/(\d{1,18
 // contentRange returns the offsets of the first byte of a 206 and after its last, and
 // the whole length or unknown. ok is false unless resp has one range, which fits its length.
 func contentRange(resp *http.Response) (first, end, total int64, ok bool) {
-	match := rangeSyntax.FindStringSubmatch(strings.Join(resp.Header["Content-Range"], ","))
+	match := rangeSyntax.FindStringSubmatch(field(resp.Header, "Content-Range"))
 	if resp.StatusCode != http.StatusPartialContent || match == nil {
 		return 0, 0, 0, false
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/replay"
 )
 
 var errNoResponse = errors.New("retry: the inner transport returned neither a response nor an error")
@@ -19,7 +20,8 @@ var errNoResponse = errors.New("retry: the inner transport returned neither a re
 type Options struct {
 	Base       http.RoundTripper
 	Repeatable bool          // net/http may resend the request even if it may have had an effect
-	Abortable  bool          // Abort may be called during Send
+	Keyed      bool          // it has an idempotency key, so the caller may ask Resent
+	Abortable  bool          // Abort may be called during Send, which may then outlast the caller's use of the request
 	Timeout    time.Duration // if positive, bounds the wait for the response's headers
 	Stall      time.Duration // if positive, bounds each silence of the server
 }
@@ -30,6 +32,7 @@ type Attempt struct {
 	// OnEnd, if set before Send, is called once, when the attempt no longer uses a connection.
 	OnEnd func()
 
+	request            *http.Request // nil once it is sent
 	options            Options
 	parent             context.Context
 	upload             *upload // nil if the use of the request's body does not matter
@@ -48,26 +51,41 @@ type Attempt struct {
 	body      Body
 }
 
-// Prepare readies the attempt to send req under parent, and may change req's fields.
-// req must be a copy whose context is the Attempt, or wraps it.
-func (a *Attempt) Prepare(parent context.Context, req *http.Request, o Options) {
-	a.parent, a.options = parent, o
+// Prepare readies the attempt to send req, which it leaves unchanged, with the next
+// reader of body. self is the context to send with: the Attempt, or a type that embeds it.
+func (a *Attempt) Prepare(self context.Context, req *http.Request, body *replay.Body, o Options) (err error) {
+	a.request, a.parent, a.options = req, req.Context(), o
 	to := originOf(o.Base, req)
 	a.mayUseHTTP2 = !to.onlyHTTP1(req)
-	a.watched = !o.Repeatable || a.mayUseHTTP2 && resendsAfterProtocolError
+	a.watched = !o.Repeatable || o.Keyed || a.mayUseHTTP2 && resendsAfterProtocolError
 	// Closing the body of net/http's own response frees all that the request held.
 	// Any other transport may be relying on the context for that.
 	a.cancellable = to.base == nil || a.watched || o.Abortable || o.Timeout > 0 || o.Stall > 0
-	if req.Body != nil && req.Body != http.NoBody && (o.Stall > 0 || !o.Repeatable && to.base == nil) {
+	hasBody := req.Body != nil && req.Body != http.NoBody
+	if !a.cancellable && !hasBody {
+		return nil // a copy would be no different
+	}
+	req = req.WithContext(self)
+	if req.Body, req.GetBody, err = body.Open(); err != nil {
+		return err
+	}
+	if hasBody && (o.Stall > 0 || !o.Repeatable && to.base == nil) {
 		a.upload = follow(req)
+	}
+	if o.Abortable {
+		req.Header = req.Header.Clone()
 	}
 	if !o.Repeatable {
 		dropBlankKeys(req)
 	}
+	a.request = req
+	return nil
 }
 
 // Send makes the attempt. The body of its response is the Attempt's Body.
-func (a *Attempt) Send(req *http.Request) (*http.Response, error) {
+func (a *Attempt) Send() (*http.Response, error) {
+	req := a.request
+	a.request = nil // its body is now the inner transport's to close
 	timeout, stall := a.newWatchdog(a.options.Timeout, false), a.newWatchdog(a.options.Stall, true)
 	if a.upload != nil {
 		a.upload.stall = stall
@@ -104,7 +122,9 @@ func (a *Attempt) Abort(cause error) {
 
 // Close releases all that the attempt holds. It must not be called during Send.
 func (a *Attempt) Close() {
-	if a.body.source != nil {
+	if a.request != nil && a.request.Body != nil {
+		_ = a.request.Body.Close()
+	} else if a.body.source != nil {
 		_ = a.body.Close()
 	}
 	a.end()

@@ -119,7 +119,8 @@ type watch struct {
 	connected  bool     // one was given
 	awaiting   bool     // the latest send has had no final response
 	wroteHTTP2 bool     // it was over HTTP/2 or HTTP/3, and its headers were written
-	resent     bool     // net/http has sent the request again
+	resent     bool     // net/http has sent the request again over HTTP/2
+	repeated   bool     // it has done so over any protocol
 	interim    int      // the 1xx responses so far
 }
 
@@ -179,6 +180,7 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 		}
 		w.resent = true
 	}
+	w.repeated = w.repeated || w.awaiting
 	w.conn, w.connected, w.awaiting, w.wroteHTTP2 = info.Conn, true, true, false
 }
 
@@ -197,6 +199,17 @@ func overQUIC(conn net.Conn) bool {
 func (a *Attempt) stoppedResend() bool {
 	cause := context.Cause(a.context())
 	return cause == neterr.ErrDropped || cause == neterr.ErrRefused //nolint:errorlint // never wrapped
+}
+
+// Resent reports whether net/http sent a keyed request again, having had no answer to it.
+func (a *Attempt) Resent() bool {
+	a.context()
+	if a.watch == nil {
+		return false
+	}
+	a.watch.mu.Lock()
+	defer a.watch.mu.Unlock()
+	return a.watch.repeated
 }
 
 // Unsent reports whether an attempt that is not repeatable, and failed with err,

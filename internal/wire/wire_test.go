@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/replay"
 )
 
 type tripper func(*http.Request) (*http.Response, error)
@@ -28,21 +29,25 @@ func answer(body io.ReadCloser) tripper {
 	}
 }
 
-// prepare returns an attempt and its request, which never reaches a socket.
-func prepare(t *testing.T, url string, body io.Reader, o Options) (*Attempt, *http.Request) {
+// prepare returns an attempt at a request that never reaches a socket.
+func prepare(t *testing.T, url string, body io.Reader, o Options) *Attempt {
 	a := new(Attempt)
-	req, err := http.NewRequestWithContext(a, http.MethodPost, url, body)
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url, body)
 	if err != nil {
 		t.Fatal(err)
 	}
-	a.Prepare(t.Context(), req, o)
+	replayable := replay.New(req)
+	t.Cleanup(replayable.Close)
+	if err := a.Prepare(a, req, &replayable, o); err != nil {
+		t.Fatal(err)
+	}
 	t.Cleanup(a.Close)
-	return a, req
+	return a
 }
 
 func send(t *testing.T, body io.Reader, o Options) (*Attempt, error) {
-	a, req := prepare(t, "https://api.invalid", body, o)
-	_, err := a.Send(req)
+	a := prepare(t, "https://api.invalid", body, o)
+	_, err := a.Send()
 	return a, err
 }
 
@@ -74,7 +79,7 @@ func TestOnlyAnAttemptThatNeedsThemHasACancelAndHooks(t *testing.T) {
 		"a timeout":          {"http://a.invalid", Options{Base: own, Repeatable: true, Stall: 1}, true, false},
 		"another transport":  {"http://a.invalid", Options{Base: answer(nil), Repeatable: true}, true, resendsAfterProtocolError},
 	} {
-		a, _ := prepare(t, c.url, nil, c.options)
+		a := prepare(t, c.url, nil, c.options)
 		if cancel, hooks := a.Done() != t.Context().Done(), httptrace.ContextClientTrace(a) != nil; cancel != c.cancel || hooks != c.hooks {
 			t.Errorf("%s: cancel %t, hooks %t", name, cancel, hooks)
 		}
@@ -82,10 +87,10 @@ func TestOnlyAnAttemptThatNeedsThemHasACancelAndHooks(t *testing.T) {
 }
 
 func TestAttemptEndsOnceWithItsBody(t *testing.T) {
-	a, req := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data")))})
+	a := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data")))})
 	ends := 0
 	a.OnEnd = func() { ends++ }
-	resp, err := a.Send(req)
+	resp, err := a.Send()
 	if err != nil || a.Err() != nil || ends != 0 {
 		t.Fatalf("got %v, with the context at %v and %d ends", err, a.Err(), ends)
 	}
@@ -201,7 +206,7 @@ func TestWatchStopsResends(t *testing.T) {
 		"after an answer":       {conns: []*conn{one, other}, answer: true},
 		"a side request's move": {conns: []*conn{one, other}, aside: true},
 	} {
-		a, _ := prepare(t, "https://api.invalid", nil, Options{Base: answer(nil), Repeatable: c.repeatable})
+		a := prepare(t, "https://api.invalid", nil, Options{Base: answer(nil), Repeatable: c.repeatable})
 		var ctx context.Context = a
 		if c.aside {
 			ctx = a.Aside(ctx)
