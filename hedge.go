@@ -109,7 +109,7 @@ func abandonRace(running []*attempt, finishes <-chan finish) {
 const (
 	// attemptsPerCopy keeps the copies within a tenth, although the first is given in advance.
 	attemptsPerCopy = 11
-	// savedCopies is how many can be saved up, beyond the share of the attempts under way.
+	// savedCopies is how many can be saved up, beyond the share of the attempts that overlap.
 	// It is small, so that a service that turns slow does not get a burst of them.
 	savedCopies = 10
 )
@@ -119,14 +119,19 @@ type hedgeBudget struct {
 	mu       sync.Mutex
 	credit   int // in attempts; it is negative while the first copy is being paid for
 	underWay int
+	peak     int // the most that have been under way since none was
 }
 
 // enter counts an attempt that could be hedged, until leave is called.
 func (b *hedgeBudget) enter() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.underWay == 0 {
+		b.peak = 0
+	}
 	b.underWay++
-	b.credit = min(b.credit+1, savedCopies*attemptsPerCopy+b.underWay)
+	b.peak = max(b.peak, b.underWay)
+	b.credit = min(b.credit+1, savedCopies*attemptsPerCopy+b.peak)
 }
 
 func (b *hedgeBudget) leave() {
