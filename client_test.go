@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/iotest"
 	"testing/synctest"
 	"time"
 
@@ -97,6 +98,16 @@ func TestClientDistrustsRefusalAfterResponse(t *testing.T) {
 		t.Error("a broken body succeeded")
 	}
 	httpCount(t, "sends", &s.hits, 1)
+}
+
+func TestClientOverNestedTransportsDistrustsRefusalAfterResponse(t *testing.T) {
+	var sends atomic.Int32
+	refusedLate := httpFunc(func(*http.Request) (*http.Response, error) {
+		sends.Add(1)
+		return &http.Response{StatusCode: http.StatusOK, Body: io.NopCloser(iotest.ErrReader(errors.New("stream error: stream ID 1; REFUSED_STREAM")))}, nil
+	})
+	_, _ = clientOver(retry.Custom(retry.Custom(refusedLate))).Do(t.Context(), httpRequest(t, "POST", httpURL, nil))
+	httpCount(t, "sends", &sends, 1)
 }
 
 func TestClientMakesMaxAttemptsInAll(t *testing.T) {

@@ -188,6 +188,7 @@ func TestWhichDownloadsResume(t *testing.T) {
 		"a weak tag":             {[]httpHandler{downloadFile(data, "Etag", `W/"1"`, "Last-Modified", old, "Date", now)}, false},
 		"a recent date":          {[]httpHandler{downloadFile(data, "Last-Modified", now, "Date", now)}, false},
 		"no ranges":              {[]httpHandler{httpStatus(200, string(data), "Etag", `"1"`, "Accept-Ranges", "none")}, false},
+		"trailers":               {[]httpHandler{httpStatus(200, string(data), "Etag", `"1"`, "Trailer", "Sum", "Sum", "42")}, false},
 		"compressed on the way":  {[]httpHandler{httpStatus(200, string(data), "Etag", `"1"`, "Content-Encoding", "gzip")}, false},
 		"a changed file":         {[]httpHandler{file, downloadFile(other, "Etag", `"2"`)}, false},
 		"If-Range is ignored":    {[]httpHandler{file, without("If-Range", downloadFile(other, "Etag", `"2"`))}, false},
@@ -264,6 +265,13 @@ func TestClientStartsAgainWhenTheFileHasChanged(t *testing.T) {
 		t.Errorf("got %d bytes, %v", len(got), err)
 	}
 	httpCount(t, "sends", &stub.hits, 3)
+}
+
+func TestClientAsksForTheRestOnceIfRangesAreIgnored(t *testing.T) {
+	rt, stub := downloadThrough(1000, httpStatus(200, string(downloadData(1, 1500)), "Etag", `"1"`))
+	_, err := clientOver(rt).Get(t.Context(), httpURL)
+	loopWantIs(t, err, retry.ErrExhausted, errDownloadCut)
+	httpCount(t, "sends", &stub.hits, 1+httpQuick.MaxAttempts)
 }
 
 func TestDownloadEndsWithItsCaller(t *testing.T) {

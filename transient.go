@@ -247,7 +247,7 @@ func (v *verdict) throttle(wait time.Duration) {
 // business, or vetoed by RetryIf.
 func (c *call) decideRetry(ctx context.Context, v *verdict) {
 	a := c.latest
-	leftToInner := a != nil && a.Delegated() && (c.standIn || a.innerDecided.Load())
+	leftToInner := a != nil && (a.innerDecided.Load() || a.Delegated() && c.standIn)
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
 		if a != nil && a.resp != nil {

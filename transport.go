@@ -400,9 +400,12 @@ func (a *attempt) send() {
 	if a.err != nil {
 		return
 	}
-	var inner note
-	if a.Delegated() {
+	var inner note // from a Transport further in, even one that did not know that it was nested
+	if a.Delegated() || a.resp.StatusCode >= http.StatusBadRequest {
 		inner = noteOn(a.resp)
+	}
+	if inner.retried {
+		a.innerDecided.Store(true)
 	}
 	if sent := a.resp.Request; sent == nil || sent.URL == a.of.URL {
 		a.resp.Request = a.of

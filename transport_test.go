@@ -1018,6 +1018,20 @@ func TestTransportsDoNotMultiply(t *testing.T) {
 	})
 }
 
+func TestTransportsDoNotMultiplyAcrossARewrite(t *testing.T) {
+	stub := &httpStub{handle: httpStatus(503, "")}
+	for _, base := range []httpFunc{stub.RoundTrip, func(*http.Request) (*http.Response, error) { stub.hits.Add(1); return nil, io.EOF }} {
+		stub.hits.Store(0)
+		inner := httpTransport(base)
+		httpGet(t, httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) {
+			req = req.Clone(req.Context())
+			req.URL.Host, req.URL.Path = "mirror.invalid", "/v2"+req.URL.Path
+			return inner.RoundTrip(req)
+		})), httpURL)
+		httpCount(t, "sends", &stub.hits, 3)
+	}
+}
+
 func TestTransportOverOneThatNeverRetries(t *testing.T) {
 	httpBoth(t, func(t *testing.T, proto string) {
 		for _, fail := range []httpHandler{httpStatus(503, ""), httpAbort} {
@@ -1150,6 +1164,18 @@ func TestTransportRetriesPostThatItsSignerFailed(t *testing.T) {
 			t.Errorf("%s: got %+v", name, got)
 		}
 	}
+}
+
+func TestUnreadBodyProvesNothingAfterExpectContinue(t *testing.T) {
+	t.Parallel()
+	s := httpServe(t, "h1", httpStatus(500, ""))
+	s.base.ExpectContinueTimeout = httpPatience
+	strict := httpFunc(func(req *http.Request) (*http.Response, error) { // it turns a status into an error
+		defer req.Body.Close()
+		return nil, fmt.Errorf("status %d", httpDo(s.base, req).status)
+	})
+	httpDo(httpTransport(strict), httpRequest(t, "POST", s.URL, httpPayload("data"), "Expect", "100-continue"))
+	httpCount(t, "sends", &s.hits, 1)
 }
 
 func TestLoopAroundATransportDoesNotMultiply(t *testing.T) {

@@ -1,0 +1,53 @@
+package retry
+
+import (
+	"io"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestRetrierCountsAttempts(t *testing.T) {
+	for _, c := range []struct{ maxAttempts, excused, want int }{
+		{0, 0, 5}, {0, 3, 8}, {0, 100, 20}, {-2, 3, 8},
+		{5, 100, 5}, {30, 0, 30},
+	} {
+		r := retrier{policy: Policy{MaxAttempts: c.maxAttempts}}
+		for reason := error(nil); reason == nil; {
+			r.begin()
+			v := newVerdict(throttled, io.EOF)
+			_, reason = r.next(t.Context(), &v, r.attempts <= c.excused)
+		}
+		if r.attempts != c.want {
+			t.Errorf("%+v: %d attempts", c, r.attempts)
+		}
+	}
+}
+
+func TestRetrierSaysWhatAnErrorShows(t *testing.T) {
+	for name, c := range map[string]struct {
+		err  error
+		took time.Duration
+		want outcome
+	}{
+		"success":           {nil, 0, served},
+		"unmarked":          {io.EOF, 0, final},
+		"marked":            {Retryable(io.EOF), 0, failed},
+		"after a long time": {Retryable(io.EOF), time.Minute, served},
+		"a timeout":         {Retryable(errNoTime), 0, silent},
+		"a wait":            {After(time.Second, io.EOF), 0, throttled},
+		"a 503":             {Retryable(&StatusError{StatusCode: 503}), 0, busy},
+		"a 404":             {&StatusError{StatusCode: 404}, 0, served},
+		"an inner loop's":   {errNoAttempts, 0, unknown},
+		"a quota's":         {ErrQuotaExceeded, 0, unknown},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r := retrier{policy: Policy{ResetAfter: time.Minute}}
+			r.begin()
+			time.Sleep(c.took)
+			if got := r.judge(t.Context(), c.err, false).outcome; got != c.want {
+				t.Errorf("%s: outcome %d, want %d", name, got, c.want)
+			}
+		})
+	}
+}
