@@ -34,8 +34,8 @@ func TestGateIsHeldOnlyOnTheWire(t *testing.T) {
 			c, g, start := &Client{HTTP: &http.Client{Transport: rt}}, make(gate, 1), time.Now()
 			get := func(path string) {
 				req, _ := http.NewRequest(http.MethodGet, "http://api.invalid"+path, nil)
-				if _, _, err := c.do(t.Context(), req, g); err != nil {
-					t.Error(err)
+				if resp, _, err := c.do(t.Context(), req, g); err != nil || resp.StatusCode != http.StatusOK {
+					t.Errorf("got %v, %v", resp, err)
 				}
 			}
 			var waiting, others sync.WaitGroup
