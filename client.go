@@ -10,8 +10,6 @@ import (
 	"io"
 	"math"
 	"net/http"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -65,7 +63,7 @@ func (c *Client) Do(ctx context.Context, req *http.Request) ([]byte, error) {
 }
 
 // do is Do, and also returns the last response, closed, if there was one. Each attempt
-// has a place in g while it is on the wire, unless g is nil.
+// has a worker from g while it is on the wire, unless g is nil.
 func (c *Client) do(ctx context.Context, req *http.Request, g gate) (*http.Response, []byte, error) {
 	if own := settingsOf(req.Context()); own != (settings{}) {
 		ctx = settingsOf(ctx).over(own).attach(ctx)
@@ -143,27 +141,22 @@ func (f *fetch) read(resp *http.Response) ([]byte, error) {
 	return data.Bytes(), nil
 }
 
-// A gate bounds the attempts that are on the wire, to its capacity. An attempt enters
-// after the pace and the limiters, and leaves when its body has been read.
-type gate chan struct{}
-
-// enter waits for a place, in order of arrival. Only the first call of leave counts.
-func (g gate) enter(ctx context.Context) (leave func(), err error) {
-	select {
-	case g <- struct{}{}:
-		return sync.OnceFunc(func() { <-g }), nil
-	case <-ctx.Done():
-		return nil, limit.ContextError(ctx)
-	}
-}
+// A gate waits for one of [Client.FetchEach]'s workers. An attempt enters after the pace and
+// before the limiters, and leaves when its body has been read. Only the first leave counts.
+type gate func(context.Context) (leave func(), err error)
 
 // Get returns the body at url.
 func (c *Client) Get(ctx context.Context, url string) ([]byte, error) {
+	_, body, err := c.get(ctx, url, nil)
+	return body, err
+}
+
+func (c *Client) get(ctx context.Context, url string, g gate) (*http.Response, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
-		return nil, neterr.WithoutURL(err)
+		return nil, nil, neterr.WithoutURL(err)
 	}
-	return c.Do(ctx, req)
+	return c.do(ctx, req, g)
 }
 
 // FetchJSON decodes the body at url into out.
@@ -176,29 +169,4 @@ func (c *Client) FetchJSON(ctx context.Context, url string, out any) error {
 		return fmt.Errorf("retry: decoding the response: %w", err)
 	}
 	return nil
-}
-
-// A Result is the outcome for one URL of [Client.FetchAll].
-type Result struct {
-	URL  string
-	Body []byte
-	Err  error
-}
-
-// FetchAll gets the urls with that many workers, or one if workers is not positive.
-// It returns a Result for each URL, in order, even when ctx ends.
-func (c *Client) FetchAll(ctx context.Context, urls []string, workers int) []Result {
-	results := make([]Result, len(urls))
-	var taken atomic.Int64
-	var wg sync.WaitGroup
-	for range min(max(workers, 1), len(urls)) {
-		wg.Go(func() {
-			for i := taken.Add(1) - 1; i < int64(len(urls)); i = taken.Add(1) - 1 {
-				body, err := c.Get(ctx, urls[i])
-				results[i] = Result{URL: urls[i], Body: body, Err: err}
-			}
-		})
-	}
-	wg.Wait()
-	return results
 }

@@ -340,8 +340,8 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 	return nil
 }
 
-// awaitLimits waits for a slot, the limiters and a Client's gate, until startBy if that is
-// not zero. The slot comes first: tokens earned while waiting for one would leave in a burst.
+// awaitLimits waits for a slot, a Client's gate and the limiters, until startBy if that is
+// not zero. The limiters come last: tokens earned during another wait would leave in a burst.
 func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan, startBy time.Duration) (err error) {
 	endsFirst := startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
 	if endsFirst {
@@ -353,13 +353,11 @@ func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan,
 	if c.MaxInFlight > 0 {
 		a.freeSlot, err = c.inFlight.Acquire(ctx, request.Key, c.MaxInFlight)
 	}
+	if err == nil && c.fetch != nil && c.fetch.gate != nil {
+		a.leaveGate, err = c.fetch.gate(ctx)
+	}
 	if err == nil {
 		err = limiters.Wait(ctx, request)
-	}
-	if err == nil && c.fetch != nil && c.fetch.gate != nil {
-		if a.leaveGate, err = c.fetch.gate.enter(ctx); err != nil {
-			limiters.Payments().Refund()
-		}
 	}
 	if endsFirst && errors.Is(err, context.DeadlineExceeded) {
 		return errMaxElapsed
