@@ -65,9 +65,10 @@ func (c *Client) FetchEach(ctx context.Context, urls iter.Seq[string], workers i
 
 const (
 	// readAhead bounds the bytes of the URLs that are queued, each counting as at least smallestURL.
-	readAhead, smallestURL = 8 << 20, 128
+	// A host's queue counts as hostBytes.
+	readAhead, smallestURL, hostBytes = 8 << 20, 128, 512
 	// A call costs a goroutine, so those that hold no worker are bounded too.
-	spareCalls, spareCallsPerHost = 1024, 64
+	spareCalls, spareCallsPerHost = 512, 64
 	// sourceGrace is how long the list may take to fill the read-ahead at the start, and to
 	// stop at the end. After that it counts as blocked, and the loop goes on without it.
 	sourceGrace = 20 * time.Millisecond
@@ -132,8 +133,8 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 	// Without a first look at the list, its first host would get every worker.
 	firstLook, reading := time.After(sourceGrace), true
 	for reading || len(c.hosts) > 0 {
-		hasRoom := c.queuedBytes < readAhead
-		keepsUp := c.keepsUp()
+		hasRoom := c.queuedBytes+len(c.hosts)*hostBytes < readAhead
+		keepsUp := c.keepsUp() // read once: if false, a call is about to send on done
 		// The more calls a host has, the more it must leave for the others.
 		mayStart := len(c.ready) > 0 && c.ready[0].calls < 2*c.workers+spareCalls-c.calls
 		looked := firstLook == nil || !reading || !hasRoom

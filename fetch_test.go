@@ -175,8 +175,8 @@ func TestFetchEachBounds(t *testing.T) {
 	for name, c := range map[string]struct {
 		hosts, pathBytes, calls, queued int
 	}{
-		"one host":   {1, 1, workers + 64, 65_536},
-		"all differ": {math.MaxInt, 1, 2*workers + 1024, 65_536},
+		"one host":   {1, 1, workers + 64, 65_532},
+		"all differ": {math.MaxInt, 1, 2*workers + 512, 12_692},
 		"long URLs":  {1, 8192 - len("http://h0.invalid/"), workers + 64, 1024},
 	} {
 		synctest.Test(t, func(t *testing.T) {
@@ -313,7 +313,6 @@ func TestFetchEachWaitsForASlowLoop(t *testing.T) {
 
 // synctest fails each of these if a goroutine is left.
 func TestFetchEachEnds(t *testing.T) {
-	client := fetchClient(fetchHealthy)
 	loopRun(t, "cancelled, with a blocked source", func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(2*fetchLatency, cancel)
@@ -371,7 +370,7 @@ func TestFetchEachEnds(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
 		urls := fetchList(3, 50)
-		for i, r := range client.FetchAll(ctx, urls, 4) {
+		for i, r := range fetchClient(fetchHealthy).FetchAll(ctx, urls, 4) {
 			if r.Index != i || r.URL != urls[i] || !errors.Is(r.Err, context.Canceled) {
 				t.Errorf("result %d is %+v", i, r)
 			}
