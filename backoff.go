@@ -33,9 +33,13 @@ type Policy struct {
 	// MaxElapsed, if set, is how long after the call began a retry may still start.
 	MaxElapsed time.Duration
 	// MaxRetryAfter is the longest wait that a server can impose, 2m by default.
-	// A call that is asked to wait longer gives up at once. In a [Pacer]'s queue that is
-	// moving, a call's retries may wait this long each, pooled.
+	// A call that is asked to wait longer gives up at once.
 	MaxRetryAfter time.Duration
+	// MaxWait, if set, is the longest that a [Pacer] may hold a call, in all. One that
+	// would wait longer fails at once, unsent, with [ErrOverloaded]. A service that is down
+	// then also holds calls, all but a probe now and then: a circuit breaker. It does not
+	// bound backoffs or your own limiters, and without a Pacer it does nothing.
+	MaxWait time.Duration
 	// ResetAfter, if set, is for reconnect loops: an attempt that ran this long
 	// restarts the count, the delays and MaxElapsed. HTTP ignores it.
 	ResetAfter time.Duration
@@ -119,6 +123,7 @@ func (p *Policy) inherit(parent *Policy) {
 	p.Jitter = cmp.Or(p.Jitter, parent.Jitter)
 	p.MaxElapsed = cmp.Or(p.MaxElapsed, parent.MaxElapsed)
 	p.MaxRetryAfter = cmp.Or(p.MaxRetryAfter, parent.MaxRetryAfter)
+	p.MaxWait = cmp.Or(p.MaxWait, parent.MaxWait)
 	p.Pacer = cmp.Or(p.Pacer, parent.Pacer)
 	if p.RetryIf == nil {
 		p.RetryIf = parent.RetryIf

@@ -10,6 +10,7 @@ import (
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/pace"
 	"github.com/retry/retry/internal/wire"
 )
 
@@ -21,6 +22,9 @@ var (
 	ErrExhausted = errors.New("retry: gave up")
 	// ErrQuotaExceeded is matched by a quota's refusal. It is never retried.
 	ErrQuotaExceeded = limit.ErrQuotaExceeded
+	// ErrOverloaded is matched when a [Pacer] would hold a call past Policy.MaxWait. It is
+	// never retried, and [RetryAfter] says when to come back.
+	ErrOverloaded = pace.ErrOverloaded
 )
 
 // Retryable marks err as worth retrying. Like every mark it keeps err's message
@@ -58,8 +62,8 @@ func (m *marked) Unwrap() error        { return m.error }
 func (m *marked) Is(target error) bool { return m.final && target == ErrUnretryable }
 
 // RetryAfter returns the wait that err asks for, if it comes from [After], a
-// [*StatusError] whose headers give one, or a spent quota. Of several it
-// returns the longest.
+// [*StatusError] whose headers give one, a spent quota or [ErrOverloaded]. Of
+// several it returns the longest.
 func RetryAfter(err error) (time.Duration, bool) { //nolint:revive // named for the header
 	if f := inspect(err); f.after != header.Absent {
 		return f.after, true
@@ -120,7 +124,7 @@ func takeStatus(resp *http.Response) *StatusError {
 
 // A failure is what an error's chain says about retrying.
 type failure struct {
-	final     bool          // it wraps ErrUnretryable or ErrQuotaExceeded
+	final     bool          // it wraps ErrUnretryable, ErrQuotaExceeded or ErrOverloaded
 	exhausted bool          // it wraps ErrExhausted, with no mark around that
 	marked    bool          // it has a mark
 	retryable bool          // it has a mark that no inner loop has already acted on
@@ -153,11 +157,13 @@ func (f *failure) visit(err error, inMark, inLoop bool) {
 			f.status, f.answer = e, judgeStatus(e.StatusCode, e.Header, e.Body)
 			f.after = max(f.after, f.answer.wait)
 		}
+	case pace.Overloaded:
+		f.after = max(f.after, time.Duration(e))
 	case limit.Spent:
 		f.after = max(f.after, time.Duration(e))
 	}
 	f.exhausted = f.exhausted || !inMark && is(err, ErrExhausted)
-	f.final = f.final || is(err, ErrUnretryable) || is(err, ErrQuotaExceeded)
+	f.final = f.final || is(err, ErrUnretryable) || is(err, ErrQuotaExceeded) || is(err, ErrOverloaded)
 	switch e := err.(type) {
 	case interface{ Unwrap() error }:
 		f.visit(e.Unwrap(), inMark, inLoop)

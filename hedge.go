@@ -41,6 +41,8 @@ func (c *call) sendHedged(ctx context.Context) {
 	defer func() { abandonRace(running, finishes) }()
 	if second := c.admitCopy(unanswered, first); second != nil {
 		running = append(running, second)
+		c.retrier.pace.count(attempts, 1)
+		c.retrier.pace.count(hedges, 1)
 		go second.race(finishes, answered)
 	}
 	for len(running) > 0 && (c.latest == nil || !c.latest.good()) {
@@ -65,7 +67,7 @@ func (c *call) sendHedged(ctx context.Context) {
 func (c *call) admitCopy(unanswered context.Context, first *attempt) *attempt {
 	_ = clock.Sleep(unanswered, clock.Add(clock.Now(), c.hedgeAfter), nil)
 	// A Transport further in does its own hedging, and may only be waiting.
-	if unanswered.Err() != nil || first.Delegated() || !c.pace.mayHedge() || !c.copies.spend() {
+	if unanswered.Err() != nil || first.Delegated() || !c.retrier.pace.mayHedge() || !c.copies.spend() {
 		return nil
 	}
 	var err error
@@ -77,7 +79,7 @@ func (c *call) admitCopy(unanswered context.Context, first *attempt) *attempt {
 	}
 	second := c.waiting
 	c.waiting = nil
-	if err != nil || !c.pace.mayHedge() {
+	if err != nil || !c.retrier.pace.mayHedge() {
 		second.paid.Refund()
 		second.abandon()
 		return nil

@@ -3,9 +3,12 @@ package retry
 import (
 	"context"
 	"errors"
+	"fmt"
+	"log/slog"
 	"math"
-	"net/http"
+	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -14,9 +17,9 @@ import (
 	"github.com/retry/retry/internal/pace"
 )
 
-// A Pacer is what the callers of one service learn together: how fast it lets them
-// go, until when it asked them to wait, and how many retries it can bear. It does
-// not slow healthy traffic, and may delay a first attempt but never fails one.
+// A Pacer is what the callers of one service learn together: which requests it limits,
+// how fast it lets them go, and how many retries it can bear. It does not slow healthy
+// traffic. It may delay a first attempt, but fails one only for Policy.MaxWait.
 //
 // A [Transport] has its own. Set Policy.Pacer to share one between Transports, or
 // to pace [Do] and [Policy.Execute], which tell it of errors marked [Throttled] or
@@ -24,14 +27,18 @@ import (
 //
 // The zero value is ready, and safe for concurrent use. Its memory is bounded, and
 // it needs no Close. Do not copy it after first use.
-type Pacer struct{ state pace.Pacer }
+type Pacer struct {
+	state  pace.Pacer
+	counts counts
+}
 
-// A pacing is one call's dealings with a Pacer. The zero value paces nothing. For each
-// attempt the loop calls admit, then leave if the attempt queued elsewhere, and then
-// report or abandon.
+// A pacing is one call's dealings with a Pacer, and with the counts behind [Stats]. The
+// zero value does nothing. For each attempt the loop calls admit, then leave if the
+// attempt queued elsewhere, and then report or abandon.
 type pacing struct {
-	pacer *pace.Pacer
-	call  pace.Call
+	pacer  *pace.Pacer
+	call   pace.Call
+	counts [2]*counts // the Transport's and a shared Pacer's; either may be nil
 }
 
 // An advice is what the Pacer makes of a verdict.
@@ -40,63 +47,62 @@ type advice struct {
 	excused bool          // the attempt does not count as one of the call's failures
 }
 
-// pace returns the pacing of a call under policy, made for key.
-func (p *Pacer) pace(policy *Policy, key string) pacing {
-	full := *policy
-	full.fillDefaults()
-	c := pace.Call{Key: key, Attempts: full.MaxAttempts, Base: full.Base, Max: full.Max, MaxWait: full.MaxRetryAfter, MaxBudgetWait: full.Max}
-	if c.Attempts == Unlimited {
-		c.Attempts, c.MaxBudgetWait = math.MaxInt, clock.Never
-	} else if c.Attempts <= 0 {
-		c.Attempts = maxCounted
+// join has pacer pace a call that is made for key. policy has its defaults filled in.
+func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
+	p.pacer, p.counts[1], p.call.Key = &pacer.state, &pacer.counts, key
+	p.call.MaxWait, p.call.MaxHold, p.call.MaxBackoff, p.call.Retries = policy.MaxWait, policy.MaxRetryAfter, policy.Max, maxCounted-1
+	if policy.MaxAttempts == Unlimited {
+		p.call.Retries = math.MaxInt
+	} else if policy.MaxAttempts > 0 {
+		p.call.Retries = policy.MaxAttempts - 1
 	}
-	return pacing{&p.state, c}
-}
-
-// paceRequest is pace for an HTTP request. queues is whether the loop will call leave.
-func (p *Pacer) paceRequest(policy *Policy, key string, req *http.Request, queues bool) pacing {
-	paced := p.pace(policy, key)
-	paced.call.Queues = queues
-	describe(&paced.call, req)
-	return paced
 }
 
 // admit waits until the next attempt may go, or returns the reason for giving up. A
 // retry must leave by the instant startBy, unless that is zero.
 func (p *pacing) admit(ctx context.Context, startBy time.Duration) error {
-	if p.pacer == nil {
+	if p.pacer == nil || p.pacer.AdmitAtOnce(&p.call) {
 		return nil
 	}
-	err := p.pacer.Wait(ctx, &p.call, startBy)
-	switch {
+	p.count(waiting, 1)
+	defer p.count(waiting, -1)
+	switch err := p.pacer.Admit(ctx, &p.call, clock.Instant(startBy)); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
 		return limit.ContextError(ctx)
-	case errors.Is(err, context.DeadlineExceeded):
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, ErrOverloaded):
 		return err
+	default:
+		return exhausted(err.Error())
 	}
-	return exhausted(err.Error())
 }
 
 // leave reports whether an attempt that has since waited for the user's limiters may
 // still go. If not, the loop goes back to admit.
-func (p *pacing) leave(ctx context.Context, startBy time.Duration) bool {
-	return p.pacer == nil || p.pacer.Leave(ctx, &p.call, startBy)
-}
+func (p *pacing) leave() bool { return p.pacer == nil || p.pacer.Leave(&p.call) }
 
-// report tells the Pacer how the attempt went.
+// report tells the Pacer how the attempt went. The Pacer may know better than the
+// response how long to wait, so it can change v.wait.
 func (p *pacing) report(v *verdict) advice {
+	if v.outcome == throttled {
+		p.count(throttles, 1)
+	}
 	if p.pacer == nil {
 		return advice{}
 	}
 	outcome := outcomeOf(v)
-	hold := p.pacer.Done(&p.call, &outcome)
-	if v.ranLong { // what follows is a new call
-		c := &p.call
-		*c = pace.Call{Key: c.Key, Attempts: c.Attempts, Base: c.Base, Max: c.Max, MaxWait: c.MaxWait, MaxBudgetWait: c.MaxBudgetWait}
+	learned := p.pacer.Done(&p.call, &outcome)
+	if learned.Refills && v.wait == v.signal.SpentFor && v.signal.Delay == header.Absent {
+		v.wait = header.Absent
 	}
-	return advice{hold: hold}
+	if learned.LeastWait > 0 {
+		v.wait = max(v.wait, min(learned.LeastWait, p.call.MaxHold))
+	}
+	if v.ranLong {
+		p.call.Restart()
+	}
+	return advice{hold: learned.Hold, excused: learned.Excused}
 }
 
 // abandon ends an attempt that has no verdict. It does nothing if there is no such attempt.
@@ -107,70 +113,140 @@ func (p *pacing) abandon() {
 }
 
 // mayHedge reports whether a second copy of the attempt under way would do no harm.
-func (p *pacing) mayHedge() bool { return true }
+func (p *pacing) mayHedge() bool { return p.pacer == nil || p.pacer.Untroubled(&p.call) }
 
-// outcomeOf says what a verdict means to package pace.
+// kinds says what each outcome means to package pace.
+var kinds = [...]pace.Kind{
+	unknown: pace.Unknown, served: pace.Served, final: pace.Served,
+	failed: pace.Failed, silent: pace.Failed, busy: pace.Busy, throttled: pace.Throttled,
+}
+
 func outcomeOf(v *verdict) pace.Outcome {
-	var o pace.Outcome
-	s := &v.signal
-	switch {
-	case v.outcome == unknown:
-		return o
-	case v.outcome == served, v.outcome == final:
-		o.Kind = pace.Served
-	case v.outcome == throttled, v.outcome == busy && s.Throttled:
-		o.Kind, o.Delay = pace.Throttled, max(v.wait, 0)
-	case v.outcome == busy:
-		o.Kind = pace.Busy
-	default:
-		o.Kind = pace.Failed
+	o, s := pace.Outcome{Kind: kinds[v.outcome]}, &v.signal
+	if s.Delay != header.Absent || v.wait != s.SpentFor { // a reset is only a hint, and goes below
+		o.Delay = max(v.wait, 0)
 	}
 	switch q := &s.Requests; {
-	case s.Throttled && s.Delay > 0 && (q.Remaining == 0 || s.SpentFor != header.Absent):
-		o.Quota = pace.Quota{Reset: s.Delay} // Retry-After outranks a reset
-	case s.SpentFor > 0 && (q.Remaining != 0 || s.SpentFor > q.Reset):
-		o.Quota = pace.Quota{Reset: s.SpentFor} // tokens ran out
+	case s.SpentFor > 0 && (q.Remaining != 0 || s.SpentFor > q.Reset): // tokens or bytes ran out
+		o.Allowance = pace.Allowance{Reset: s.SpentFor}
 	case q.Remaining != header.Absent && q.Reset > 0:
-		o.Quota = pace.Quota{Remaining: q.Remaining, Reset: q.Reset}
-		if q.Refills && q.Limit > q.Remaining {
-			o.Quota.Refill = (q.Limit - q.Remaining) / q.Reset.Seconds()
-		}
+		o.Allowance = pace.Allowance{Name: q.Name, Remaining: q.Remaining, Limit: q.Limit, Reset: q.Reset, Refills: q.Refills}
 	}
 	return o
 }
 
-// credentialHeaders are where APIs take a credential, the commonest first.
-var credentialHeaders = []string{"Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key", "Private-Token", "X-Auth-Token", "X-Shopify-Access-Token", "Ocp-Apim-Subscription-Key"}
+// Stats is what a [Transport] or [Pacer] has done so far, and is doing now. It holds no
+// secrets, and prints readably with %v and with slog.
+type Stats struct {
+	// Attempts counts what was really sent. Of those, Retries followed a failure, a
+	// refusal or a broken body, and Hedges were copies sent for HedgeAfter.
+	Attempts, Retries, Hedges uint64
+	// Throttled counts the attempts that the server refused for their rate.
+	Throttled uint64
+	// GaveUp counts the calls that wanted an attempt and could not have it, for any
+	// reason but their own cancellation. Overloaded counts those that MaxWait refused.
+	GaveUp, Overloaded uint64
+	// Waiting is the calls that are held now: by the pace, a limiter, a slot or a backoff.
+	Waiting int
+	// Paces are the scopes that are holding calls to something now: at most 100, those
+	// with the most waiting first.
+	Paces []Pace
+}
 
-// describe tells a pacer which requests are likely to share a limit with req.
-func describe(c *pace.Call, req *http.Request) {
-	c.Host, c.Route = req.URL.Host, routeOf(req.URL.Path)
-	c.Path, c.Query = req.URL.Path, req.URL.RawQuery
-	for _, name := range credentialHeaders {
-		if values := req.Header[name]; len(values) > 0 {
-			c.Credential = values[0]
-			return
+// A Pace is what one scope of requests is being held to.
+type Pace struct {
+	// Scope describes the requests, as in "POST api.example /v1/channels/*/messages".
+	// It shows only the path's segments that are plain words or versions, and no
+	// credential, key or query, so several Paces can have the same Scope.
+	Scope string
+	// Reason is one of these:
+	//
+	//	rate         a learned Rate
+	//	concurrency  a learned MaxInFlight
+	//	refused      the server refuses everything, and is probed at Until
+	//	allowance    the server announced that nothing remains before Until
+	//	failing      the retry budget is spent, or the service is down; it is probed at Until
+	Reason      string
+	Rate        float64   // a second, or zero
+	MaxInFlight int       // or zero
+	Until       time.Time // of a hold, or zero
+	Waiting     int       // calls in this scope's queue
+}
+
+// counts are the numbers in Stats, by the indexes below.
+type counts [counters]atomic.Int64
+
+const (
+	attempts = iota
+	retries
+	hedges
+	throttles
+	gaveUp
+	overloaded
+	waiting
+	counters
+)
+
+func (p *pacing) count(counter int, n int64) {
+	for _, c := range p.counts {
+		if c != nil {
+			c[counter].Add(n)
 		}
 	}
 }
 
-// routeOf returns the first segment of path that is not "api" or a version.
-func routeOf(path string) string {
-	for start, end := 0, 0; start < len(path); start = end + 1 {
-		for end = start; end < len(path) && path[end] != '/'; { // segments are too short for strings.Cut to pay
-			end++
-		}
-		if segment := path[start:end]; segment != "" && segment != "api" && !isVersion(segment) {
-			return segment
-		}
+// Stats returns the figures for every call that p has paced. It is safe at any time.
+func (p *Pacer) Stats() Stats { return p.counts.stats(p) }
+
+// Stats returns the figures for t's own requests, and the Paces of its Pacer. It is safe
+// at any time.
+func (t *Transport) Stats() Stats {
+	if t.Policy.Pacer != nil && !t.DisablePacing {
+		return t.pacer.counts.stats(t.Policy.Pacer)
 	}
-	return ""
+	return t.pacer.Stats()
 }
 
-// isVersion accepts the likes of v1, V2, v1beta1, 2.0 and 2024-01.
-func isVersion(segment string) bool {
-	if len(segment) > 1 && (segment[0] == 'v' || segment[0] == 'V') {
-		return '0' <= segment[1] && segment[1] <= '9'
+func (c *counts) stats(p *Pacer) (s Stats) {
+	// Each part is read before its whole, so that it is never the greater.
+	load := func(counter int) uint64 { return uint64(c[counter].Load()) }
+	s.Overloaded, s.Throttled, s.Retries, s.Hedges = load(overloaded), load(throttles), load(retries), load(hedges)
+	s.GaveUp, s.Attempts, s.Waiting = load(gaveUp), load(attempts), int(load(waiting))
+	for _, status := range p.state.Statuses() {
+		s.Paces = append(s.Paces, Pace(status))
 	}
-	return '0' <= segment[0] && segment[0] <= '9' && strings.Trim(segment, "0123456789.-") == ""
+	return s
+}
+
+func (s Stats) String() string {
+	text := fmt.Sprintf("%d attempts, %d retries, %d throttled, %d gave up, %d waiting", s.Attempts, s.Retries, s.Throttled, s.GaveUp, s.Waiting)
+	for _, p := range s.Paces {
+		text += "; " + p.String()
+	}
+	return text
+}
+
+// LogValue implements [slog.LogValuer].
+func (s Stats) LogValue() slog.Value {
+	paces := make([]slog.Attr, len(s.Paces))
+	for i, p := range s.Paces {
+		paces[i] = slog.String(strconv.Itoa(i), p.String())
+	}
+	return slog.GroupValue(
+		slog.Uint64("attempts", s.Attempts), slog.Uint64("retries", s.Retries), slog.Uint64("hedges", s.Hedges),
+		slog.Uint64("throttled", s.Throttled), slog.Uint64("gave_up", s.GaveUp), slog.Uint64("overloaded", s.Overloaded),
+		slog.Int("waiting", s.Waiting), slog.GroupAttrs("paces", paces...))
+}
+
+func (p Pace) String() string {
+	words := []string{p.Scope + ":", p.Reason}
+	switch {
+	case p.Rate > 0:
+		words = append(words, strconv.FormatFloat(math.Round(100*p.Rate)/100, 'f', -1, 64)+"/s")
+	case p.MaxInFlight > 0:
+		words = append(words, strconv.Itoa(p.MaxInFlight))
+	case !p.Until.IsZero():
+		words = append(words, "until", p.Until.Format(time.TimeOnly))
+	}
+	return fmt.Sprintf("%s, %d waiting", strings.Join(words, " "), p.Waiting)
 }

@@ -66,13 +66,13 @@ func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) e
 	var r retrier
 	r.policy = *p // a composite literal would copy it twice, which doubles the cost of a success
 	r.start()
-	var pace pacing
 	if p.Pacer != nil {
-		pace = p.Pacer.pace(p, settingsOf(ctx).key)
-		defer pace.abandon() // in case fn panics
+		r.policy.fillDefaults()
+		r.pace.join(p.Pacer, &r.policy, settingsOf(ctx).key)
+		defer r.pace.abandon() // in case fn panics
 	}
 	for {
-		if refusal := pace.admit(ctx, r.startBy()); refusal != nil {
+		if refusal := r.pace.admit(ctx, r.startBy()); refusal != nil {
 			return r.giveUp(refusal)
 		}
 		r.begin()
@@ -81,7 +81,7 @@ func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) e
 			return nil // nobody needs a verdict
 		}
 		v := r.judge(ctx, err, retryUnmarked)
-		advice := pace.report(&v)
+		advice := r.pace.report(&v)
 		if v.refund {
 			settingsOf(ctx).cost.Refund()
 		}
@@ -132,12 +132,15 @@ const (
 	// The first leaves out those that the Pacer excused, and the second does not.
 	maxCounted = 5
 	maxInAll   = 20
+	// maxSpread bounds the jitter that is added to a wait that the server asked for.
+	maxSpread = 2 * time.Second
 )
 
 // A retrier counts one call's attempts, and says when it may go again or why it may
 // not. Nothing else does either. Call start, and then begin for each attempt.
 type retrier struct {
 	policy Policy
+	pace   pacing
 	tally
 	began     time.Duration // the instant that the latest attempt left, if ResetAfter is set
 	last      error         // the latest failure
@@ -173,6 +176,10 @@ func (r *retrier) startBy() time.Duration {
 
 // begin counts an attempt that is leaving.
 func (r *retrier) begin() {
+	r.pace.count(attempts, 1)
+	if r.attempts > 0 {
+		r.pace.count(retries, 1)
+	}
 	r.attempts++
 	if r.policy.ResetAfter > 0 {
 		r.began = clock.Now()
@@ -233,7 +240,7 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 	// Callers that were told the same wait should not all return together.
 	if v.wait != header.Absent && p.Jitter != NoJitter {
 		room := min(p.MaxRetryAfter-v.wait, (min(untilDeadline, untilEnd)-v.wait)/2)
-		delay = max(delay, v.wait+jitter.UpTo(min(v.wait/5, room)))
+		delay = max(delay, v.wait+jitter.UpTo(min(v.wait/5, maxSpread, room)))
 	}
 	return delay, nil
 }
@@ -245,6 +252,8 @@ func (r *retrier) backOff(ctx context.Context, from, delay time.Duration) error 
 	if r.policy.OnRetry != nil {
 		r.policy.OnRetry(ctx, Event{Attempt: r.attempts, Delay: delay, Err: r.last})
 	}
+	r.pace.count(waiting, 1)
+	defer r.pace.count(waiting, -1)
 	if clock.Sleep(ctx, clock.Add(from, delay), nil) != nil {
 		return limit.ContextError(ctx)
 	}
@@ -257,6 +266,12 @@ func (r *retrier) backOff(ctx context.Context, from, delay time.Duration) error 
 // giveUp returns the error of a call that wanted another attempt, or its first, and
 // could not have it. Every such call ends here.
 func (r *retrier) giveUp(reason error) error {
+	if !errors.Is(reason, context.Canceled) {
+		r.pace.count(gaveUp, 1)
+	}
+	if errors.Is(reason, ErrOverloaded) {
+		r.pace.count(overloaded, 1)
+	}
 	if r.last == nil {
 		return reason
 	}

@@ -31,14 +31,6 @@ var (
 // quickDraws are multiples of the number of kinds that each family takes in turn.
 var quickDraws = map[string]int{"worlds": 108, "streets": 63, "slow-answers": 20, "long-polls": 12, "falling-limit": 12, "models": 8}
 
-// TEMPORARY: delete this function and its call once the pacer meets the required figures.
-func skipUntilThePacerMeetsItsFigures(t *testing.T) {
-	t.Helper()
-	if !*simFull && *simDraws == 0 {
-		t.Skip("the pacer does not meet these figures yet")
-	}
-}
-
 func simDefault(server http.RoundTripper) http.RoundTripper {
 	return &retry.Transport{Transport: server}
 }
@@ -63,7 +55,6 @@ func TestSimulatedScenarios(t *testing.T) {
 }
 
 func TestSimulatedFamilies(t *testing.T) {
-	skipUntilThePacerMeetsItsFigures(t)
 	played := 0
 	for _, family := range sim.Families {
 		t.Run(family.Name, func(t *testing.T) {

@@ -132,7 +132,7 @@ func (f *failure) verdict(err error) verdict {
 	if f.throttled || f.status == nil && f.after > 0 {
 		v.outcome = throttled
 	}
-	if f.exhausted || errors.Is(err, ErrQuotaExceeded) {
+	if f.exhausted || errors.Is(err, ErrQuotaExceeded) || errors.Is(err, ErrOverloaded) {
 		v.outcome = unknown
 	}
 	v.err, v.wait, v.refund = err, f.after, v.refund || f.throttled

@@ -139,7 +139,6 @@ type call struct {
 	forRest    bool     // req asks for the rest of a body, which the reader of that body will check
 
 	retrier retrier
-	pace    pacing
 
 	waiting    *attempt // being admitted
 	latest     *attempt // the last that was sent; earlier ones hold nothing but memory
@@ -227,8 +226,13 @@ func (c *call) configure() {
 	p.ResetAfter = 0
 	p.fillDefaults()
 	c.repeatable = idempotent(c.req) || c.Idempotent != nil && c.Idempotent(c.req)
+	pace := &c.retrier.pace
 	if !c.DisablePacing {
-		c.pace = cmp.Or(p.Pacer, &c.pacer).paceRequest(p, c.settings.key, c.req, c.hasLimits())
+		pace.join(cmp.Or(p.Pacer, &c.pacer), p, c.settings.key)
+		pace.call.Request = c.req
+	}
+	if own := &c.pacer.counts; pace.counts[1] != own {
+		pace.counts[0] = own
 	}
 }
 
@@ -268,9 +272,9 @@ func (c *call) admit(ctx context.Context) (err error) {
 		defer c.reportWait(ctx, clock.Now())
 	}
 	if !c.hasLimits() {
-		return c.pace.admit(ctx, c.retrier.startBy())
+		return c.retrier.pace.admit(ctx, c.retrier.startBy())
 	}
-	return c.passLimits(ctx, c.waiting, &c.pace)
+	return c.passLimits(ctx, c.waiting, &c.retrier.pace)
 }
 
 func (c *call) newAttempt() (*attempt, error) {
@@ -323,7 +327,7 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 		if err := c.awaitLimits(ctx, a, limiters, startBy); err != nil {
 			return err
 		}
-		if pace.leave(ctx, startBy) {
+		if pace.leave() {
 			break
 		}
 		a.release() // the pace changed meanwhile, so it queues again
@@ -343,6 +347,8 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 // awaitLimits waits for a slot, a Client's gate and the limiters, until startBy if that is
 // not zero. The limiters come last: tokens earned during another wait would leave in a burst.
 func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan, startBy time.Duration) (err error) {
+	c.retrier.pace.count(waiting, 1)
+	defer c.retrier.pace.count(waiting, -1)
 	endsFirst := startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
 	if endsFirst {
 		var cancel context.CancelFunc
@@ -421,7 +427,7 @@ func (c *call) report(ctx context.Context, v *verdict) (excused bool) {
 	if v.refund {
 		c.latest.paid.Refund()
 	}
-	advice := c.pace.report(v)
+	advice := c.retrier.pace.report(v)
 	if advice.hold > 0 && advice.hold <= c.retrier.policy.MaxRetryAfter {
 		limiters := new(limit.Room).Resolve(limit.GateOf(c.Limiter), c.limitRequest().Key)
 		defer limiters.Release()
@@ -524,7 +530,7 @@ func (c *call) handOver() (*http.Response, error) {
 // close releases all that was not handed to the caller, even after a panic.
 func (c *call) close() {
 	c.body.Close()
-	c.pace.abandon()
+	c.retrier.pace.abandon()
 	if c.waiting != nil {
 		c.waiting.abandon()
 	}

@@ -63,3 +63,12 @@ func Sleep(ctx context.Context, until time.Duration, wake <-chan struct{}) error
 	}
 	return ctx.Err()
 }
+
+// An Instant is a reading of the clock. The zero Instant is long past.
+type Instant time.Duration
+
+// Add returns t+d, which saturates.
+func (t Instant) Add(d time.Duration) Instant { return Instant(Add(time.Duration(t), d)) }
+
+// Sub returns the time from earlier to t.
+func (t Instant) Sub(earlier Instant) time.Duration { return time.Duration(t - earlier) }

@@ -1,25 +1,26 @@
-// Package pace learns how fast a service lets its callers go, and holds them to
-// that. It knows no HTTP. docs/pacing.md explains it; each part has a file:
+// Package pace learns which requests a service limits and how fast it lets them go, and
+// holds them to that. It sends nothing itself. docs/pacing.md describes it for users.
 //
-//   - scope.go: which calls share what is learned
-//   - rate.go: a rate learned from refusals
-//   - window.go: the same for a limit that is renewed all at once
-//   - evidence.go: which refusals show a limit
-//   - descent.go: when slowing down has not helped
-//   - hold.go: a pause that the server asked for
-//   - quota.go: an allowance that the server announced
-//   - budget.go: how many retries a failing service gets
+// The parts that decide are pure, with no lock and no clock:
+//
+//   - package trait: which requests share their trouble
+//   - controller.go: how fast they may go, from meter.go and evidence.go
+//   - countdown.go: what the server says is left
+//   - health.go: how many retries a failing service gets
+//
+// scope.go keeps those for each service, wait.go makes calls wait for them, and this
+// file passes them each attempt's outcome.
 package pace
 
 import (
-	"context"
-	"errors"
-	"sync"
+	"cmp"
+	"hash/maphash"
+	"net/http"
+	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
-	"github.com/retry/retry/internal/keyed"
-	"github.com/retry/retry/internal/limit"
+	"github.com/retry/retry/internal/trait"
 )
 
 // Kind is how an attempt ended.
@@ -36,216 +37,184 @@ const (
 
 // An Outcome is what one attempt learned.
 type Outcome struct {
-	Kind  Kind
-	Delay time.Duration // that a Throttled attempt was asked to wait, or zero
-	Quota Quota
+	Kind      Kind
+	Delay     time.Duration // that the server asked for in so many words, or zero
+	Allowance Allowance
 }
 
-// A Call is one piece of work across its attempts. For each, the caller calls Wait,
-// then Leave if Queues is set, and then Done or Abandon.
+// Advice is what a Pacer makes of an Outcome.
+type Advice struct {
+	Excused   bool          // the attempt should not count as one of the call's failures
+	LeastWait time.Duration // before the next attempt
+	Refills   bool          // the limit has room long before its announced reset
+	Hold      time.Duration // if positive, how long the whole service says that it is closed
+}
+
+// A Call is one piece of work across its attempts. For each attempt the caller calls
+// AdmitAtOnce and if need be Admit, then Leave if the attempt has waited elsewhere
+// since, and then Done or Abandon.
 type Call struct {
-	Host, Key, Credential, Route string // see scope
-	Path, Query                  string // the item
+	// Request's host and Key name the service. Nothing that is learned crosses between
+	// services. Request is nil for a function's call.
+	Request *http.Request
+	Key     string
 
-	Attempts      int           // in all
-	Base, Max     time.Duration // of the caller's backoff, which set the time scale
-	MaxWait       time.Duration // bounds the wait for the pace, for each attempt; see awaitTurn
-	MaxBudgetWait time.Duration // bounds the waits for the budget, in all
-	Queues        bool          // an attempt may wait elsewhere between Wait and Leave
+	MaxWait    time.Duration // if positive, in all; a call that would wait longer is Overloaded
+	MaxHold    time.Duration // the longest pause that a server can impose
+	MaxBackoff time.Duration // the longest of the call's own backoffs
+	Retries    int           // that it would make with no Pacer, or math.MaxInt for no end
 
-	failures                int
-	last                    Kind
-	firstFailedAt, failedAt time.Duration
-	waited                  time.Duration // for the pace, by this attempt
-	retriesWaited           time.Duration // for the pace, by earlier retries
-	told                    bool          // the last refusal said how long to wait
-	bounces                 int           // how often Leave sent this attempt back
-	paid                    bool          // this attempt has spent budget
-	scope                   *scope        // set from Wait until Done
-	ticket                  ticket
+	progress
+	service uint64
+	shard   *shard
+	values  *trait.Values // see the method traits
+
+	admitted  bool   // an attempt is under way
+	countedIn *scope // that counts it as in flight, or nil
+	ticket    ticket
 }
 
-// A ticket is an attempt's place among those sent in its scope. Outcomes arrive in
-// any order, and the ticket tells what was known when each was sent.
+type progress struct {
+	attempts  int           // that have ended
+	last      Kind          // of the latest
+	lastDelay time.Duration // that it was asked to wait
+	waited    time.Duration // in queues, in all
+}
+
+// Restart makes the call's next attempt count as its first.
+func (c *Call) Restart() { c.progress = progress{} }
+
+// A ticket records how things stood when an attempt was sent.
 type ticket struct {
-	number uint64
-	sent   time.Duration
-	rate   float64 // at which attempts were going, if paced
-	single bool    // it was let through a stall
-	probe  bool    // it tests a hold
-	forced bool    // it ran out of patience and went ahead of the pace
+	sent     clock.Instant
+	inFlight int  // in its scope, before it
+	overCap  bool // it was one more than was known to be allowed
+	forced   bool // it could not wait for its turn
 }
+
+// traits hashes the request when first needed, which for a healthy service is never.
+func (c *Call) traits() *trait.Values {
+	if c.values == nil {
+		c.values = trait.Of(c.Request)
+	}
+	return c.values
+}
+
+var seed = maphash.MakeSeed()
+
+func readClock() clock.Instant { return clock.Instant(clock.Now()) }
 
 // A Pacer is safe for concurrent use. The zero value is ready.
-type Pacer struct {
-	mu     sync.Mutex
-	scopes keyed.Table[uint64, *scope]
-}
+type Pacer struct{ shards [256]atomic.Pointer[shard] }
 
-var (
-	errBudget = errors.New("the retry budget is spent")
-	errQueue  = errors.New("the wait for the pace would be too long")
-)
-
-// Wait blocks until the next attempt may go. It fails a first attempt only if ctx
-// ends. A retry must start by the instant startBy, unless that is zero.
-func (p *Pacer) Wait(ctx context.Context, c *Call, startBy time.Duration) error {
-	now := clock.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if c.failures > 0 && c.bounces == 0 {
-		var err error
-		if now, err = p.awaitBudget(ctx, c, p.awaitRecovery(ctx, c, now, startBy), startBy); err != nil {
-			return err
+// AdmitAtOnce admits the call's next attempt and reports true, if its service is in
+// no trouble.
+func (p *Pacer) AdmitAtOnce(c *Call) bool {
+	if c.shard == nil {
+		if c.Request != nil {
+			c.service = maphash.String(seed, c.Request.URL.Host)
 		}
-		if err := ctx.Err(); err != nil {
-			return err
+		if c.Key != "" {
+			c.service = maphash.Comparable(seed, [2]uint64{c.service, maphash.String(seed, c.Key)})
 		}
-	}
-	s := p.scopeOf(c, now)
-	if c.ticket = (ticket{}); s.waiters.Len() > 0 || s.opens(c) > now {
-		began := now
-		var err error
-		s, now, err = p.awaitTurn(ctx, c, s, now, startBy)
-		if c.waited += now - began; err != nil {
-			return err
+		slot := &p.shards[c.service%uint64(len(p.shards))]
+		if slot.Load() == nil {
+			slot.CompareAndSwap(nil, new(shard))
 		}
+		c.shard = slot.Load()
 	}
-	s.admit(c, now)
-	if !c.Queues {
-		s.send(c, now)
+	if c.shard.watched.Load() {
+		return false
 	}
-	return nil
-}
-
-// patience cuts a wait down to what the call has time for. It returns the instant
-// at which it ends, and why a retry that would have to wait longer fails.
-func (c *Call) patience(ctx context.Context, now, startBy, wait time.Duration, reason error) (time.Duration, error) {
-	if startBy != 0 {
-		wait = min(wait, startBy-now)
-	}
-	if left := clock.Left(ctx); left != clock.Never && (left-c.waited)/2 < wait { // half of what there was
-		wait, reason = (left-c.waited)/2, limit.ErrDeadline
-	}
-	return clock.Add(now, max(0, wait)), reason
-}
-
-// awaitTurn queues in s, or wherever the call belongs by the time that it is first.
-func (p *Pacer) awaitTurn(ctx context.Context, c *Call, s *scope, now, startBy time.Duration) (*scope, time.Duration, error) {
-	until, tooLong := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue)
-	latest := until
-	if c.failures > 0 {
-		// Giving up in a queue that moves would lose work that is sure to be done. So
-		// while others are served, a retry may use the waits of all the call's retries.
-		all := clock.Seconds(float64(c.Attempts-1) * c.MaxWait.Seconds())
-		latest, tooLong = c.patience(ctx, now, startBy, all-c.retriesWaited-c.waited, errQueue)
-	}
-	end := func() time.Duration { return min(latest, max(until, clock.Add(s.servedAt, c.MaxWait))) }
-	for {
-		current, turn := s, false
-		if s.closedUntil() <= end() {
-			now, turn = s.waiters.Wait(ctx, &p.mu, now, latest, func(now time.Duration) time.Duration {
-				if current = p.scopeOf(c, now); current != s || s.closedUntil() > end() {
-					return now
-				}
-				return min(s.opens(c), end())
-			})
-		}
-		if ctx.Err() != nil {
-			return s, now, ctx.Err()
-		}
-		if current != s {
-			s = current
-			continue
-		}
-		if c.ticket.forced = !turn || s.opens(c) > now; c.ticket.forced && c.failures > 0 {
-			return s, now, tooLong
-		}
-		return s, now, nil
-	}
-}
-
-// maxBounces is how often an attempt is sent back for the rate alone.
-const maxBounces = 3
-
-// Leave reports whether an attempt that queued elsewhere may still go. If it may
-// not, the caller starts again with Wait.
-func (p *Pacer) Leave(ctx context.Context, c *Call, startBy time.Duration) bool {
-	now := clock.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := p.scopeOf(c, now)
-	c.scope.release(c)
-	held := max(s.hold.opens(), s.quota.spentUntil()) > now
-	if held || c.bounces < maxBounces && !s.rate.leave(&c.ticket, now) {
-		if until, _ := c.patience(ctx, now, startBy, c.MaxWait-c.waited, errQueue); until > now && s.closedUntil() <= until || c.failures > 0 {
-			c.bounces++
-			return false
-		}
-	}
-	s.inFlight++
-	c.scope = s
-	s.send(c, now)
+	c.shard.sent(c, readClock())
 	return true
 }
 
-// Done records how the attempt ended. If that confirms that everyone should wait,
-// it returns for how long.
-func (p *Pacer) Done(c *Call, o *Outcome) (hold time.Duration) {
-	now := clock.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := c.scope
-	s.release(c)
-	s.hold.answered(c.ticket, o.Kind, s.rtt)
-	if o.Kind != Unknown {
-		s.note(c, o, now)
-	}
-	if o.Kind >= Busy {
-		hold = p.refused(c, s, o, now)
-	}
-	if c.failures++; c.failures == 1 {
-		c.firstFailedAt = now
-	} else {
-		c.retriesWaited += c.waited
-	}
-	c.last, c.failedAt, c.told = o.Kind, now, o.Delay > 0
-	c.waited, c.bounces, c.paid = 0, 0, false
-	return hold
-}
-
-// Abandon is Done for an attempt that has no outcome. It does nothing if Done was called.
+// Abandon is Done for an attempt that has no outcome. It does nothing if there is none.
 func (p *Pacer) Abandon(c *Call) {
-	if c.scope != nil {
+	if c.admitted {
 		p.Done(c, &Outcome{})
 	}
 }
 
-// refused draws the lessons of an attempt in s that was not served.
-func (p *Pacer) refused(c *Call, s *scope, o *Outcome, now time.Duration) time.Duration {
-	t, retry := c.ticket, c.failures > 0
-	if moved := p.rescope(c, s, o, now); moved != s {
-		s, t.number = moved, 0
-		s.quota.update(o.Quota, t, s.sent, now)
+// Done records how the admitted attempt ended.
+func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
+	s := c.shard
+	warned := o.Allowance.low(int(s.inFlight.Add(-1)))
+	if o.Kind == Served {
+		s.servedAt.Store(int64(c.ticket.sent))
 	}
-	f := refusal{ticket: t, latest: s.sent, kind: o.Kind, told: o.Delay > 0}
-	if o.Quota.spent() { // the server has explained itself
-		if !s.announces { // but will not warn us next time
-			f.told, f.confirmed = true, true
-			s.learn(f, c, now)
+	if s.watched.Load() || o.Kind > Served || warned {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		now := readClock()
+		s.release(c, now)
+		if o.Kind != Unknown {
+			advice = s.learnLimit(c, o, warned, now)
+			s.learnFault(c, o, now)
 		}
-		return s.quota.spentUntil() - now
 	}
-	paced := s.rate.paced()
-	// A retry that is refused while others are served may be its own item's trouble.
-	if retry && s.servedAt > c.failedAt && !paced && o.Kind == Throttled && !s.evidence.noisy() {
-		return 0
+	c.admitted, c.countedIn, c.ticket, c.last, c.lastDelay = false, nil, ticket{}, o.Kind, o.Delay
+	c.attempts++
+	return advice
+}
+
+// serving reports whether a 503 may be a limit, because there was a success not long ago.
+// A scope that has come back from long refusals before gets longer.
+func (s *shard) serving(c *Call, now clock.Instant) bool {
+	grace := busyGrace
+	if sc := s.covering(c, limits); sc != nil {
+		grace += 2 * sc.controller.longestRefusal
 	}
-	confirms := f.told && s.hold.refused(t, s.sent, now, clock.Add(now, o.Delay), !retry || paced)
-	f.confirmed = f.told && s.hold.confirmed
-	s.learn(f, c, now)
-	if confirms {
-		return o.Delay
+	return now.Sub(clock.Instant(s.servedAt.Load())) < grace
+}
+
+// learnLimit passes on what an outcome shows of a limit. warned is whether it announced
+// one that is running out.
+func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) (advice Advice) {
+	t, refused, outage := c.ticket, o.Kind >= Busy, o.Kind == Busy && !s.serving(c, now)
+	defer s.accepted.Add(-int64(one(refused))) // last, since a scope that inherits now takes it off itself
+	// Others that are in flight may yet be served, if answers are slow.
+	advice.Excused = refused && (!outage || s.inFlight.Load() > 0)
+	if advice.Excused && c.attempts >= spreadAfter {
+		advice.LeastWait = longestWindow / (spreadAfter + 1)
 	}
-	return 0
+	if sc := s.covering(c, limits); o.Kind == Busy && sc != nil && sc.controller.throttles {
+		return advice // a server that says 429 for its limit means something else by 503
+	}
+	sc := s.learner(c, limits, refused || warned, o.Allowance.bucket(), now)
+	if sc == nil {
+		return advice
+	}
+	k := &sc.controller
+	k.meter.accepted += one(c.countedIn != sc && t.sent > sc.inheritedAt) // it was sent before it was known to belong here
+	if refused {
+		k.refused(t, o.Kind, cmp.Or(o.Delay, sc.countdown.spentFor(&o.Allowance)), now)
+	} else {
+		k.accepted(t, now)
+		sc.countdown.announced(&o.Allowance, t.sent, sc.pattern.Width() == 0)
+		sc.health.served(earnedUnderLimit, t.sent)
+	}
+	if outage { // which is the retry budget's job
+		k.state, k.next = free, 0
+	}
+	sc.waiters.Wake()
+	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))
+	advice.Refills = sc.countdown.moving || o.Allowance.Refills
+	// Other processes are told to wait only if nothing at all is being served.
+	if clock.Instant(s.servedAt.Load()) <= cmp.Or(k.refusingSince, t.sent) {
+		advice.Hold = max(sc.heldUntil(), k.toldUntil).Sub(now)
+	}
+	return advice
+}
+
+// learnFault passes on what an outcome shows of the service's health.
+func (s *shard) learnFault(c *Call, o *Outcome, now clock.Instant) {
+	failed := o.Kind == Failed || o.Kind == Busy
+	if sc := s.learner(c, faults, failed, 0, now); sc != nil && failed {
+		sc.health.failed(c.attempts > 0, c.ticket.sent, now)
+	} else if sc != nil {
+		sc.health.served(earnedBySuccess, c.ticket.sent)
+		sc.waiters.Wake()
+	}
 }

@@ -1,221 +1,206 @@
 package pace
 
 import (
-	"hash/maphash"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/queue"
+	"github.com/retry/retry/internal/trait"
 )
 
-// A scope is a set of calls that share what is learned. Scopes nest:
-//
-//	service  a host and key: it has the retry budget
-//	account  a credential: paces its routes once many are throttled together
-//	route    where calls are normally paced
-//	item     one URL that is throttled again and again, kept away from its route
+// A concern is a kind of trouble. Each has scopes of its own, because the requests
+// that share a limit need not be those that share a fault.
+type concern uint8
+
+const (
+	limits concern = iota // refusals for going too fast
+	faults                // failures of the service
+)
+
+// A scope is a set of requests that are in the same trouble, what has been learned
+// about them, and the queue in which they wait.
 type scope struct {
-	parent  *scope
-	waiters queue.Queue
-	used    time.Duration
+	service  uint64
+	concern  concern
+	pattern  trait.Pattern
+	label    string
+	bucket   uint64 // which of the server's allowances it announces, or zero
+	narrowed bool   // it was split from a wider scope, and is never widened
+	waiters  *queue.Queue
 
-	sent     uint64 // the number of the latest ticket
-	inFlight int
-	served   int
-	servedAt time.Duration
-	failing  float64       // the recent share of attempts that were not served
-	rtt      time.Duration // how long a refusal takes to come back
-	recovery chan struct{} // closed at the next success, if anyone waits for one
+	controller controller
+	countdown  countdown
+	health     health
 
-	rate     rate
-	evidence evidence
-	descent  descent
-	hold     hold
-	quota    quota
-	budget   budget
+	inherited   int           // of controller.inFlight, the attempts that were sent before inheritedAt
+	inheritedAt clock.Instant // see inherit
+	troubledAt  clock.Instant // the latest trouble, or the end of a hold
+	leftAt      clock.Instant // when Leave last let an attempt go
+	backlogEnd  clock.Instant // when all that has arrived would have gone, had it all waited
+}
 
-	announces bool // successes carry a quota
+// A shard holds the scopes of the services that hash to it. While it has none, an
+// attempt takes no lock, and only adds to the counts that a new scope starts from.
+type shard struct {
+	watched  atomic.Bool // it has a scope
+	inFlight atomic.Int64
+	accepted atomic.Int64 // the attempts that were sent and not refused, from the instant since
+	since    atomic.Int64
+	servedAt atomic.Int64 // when the latest attempt that succeeded was sent
 
-	refusedAt   time.Duration
-	refusedItem uint64
-	hasItems    bool
-	spread      int // in an account: how many routes were refused in a row
-	wideUntil   time.Duration
+	mu     sync.Mutex // guards scopes, and all that is in them
+	scopes []*scope
 }
 
 const (
-	// forgetAfter outlasts the waits that callers accept by default.
-	forgetAfter = 5 * time.Minute
-	// wideRoutes refused within wideWithin of one another mean one limit for the whole
-	// account. Fewer routes just share it as separate clients would.
-	wideRoutes = 8
-	wideWithin = time.Minute
-	// wideOnTrial is how long 503s, which may be a blip, have to show such a limit.
-	wideOnTrial = 5 * time.Second
-	// failingMemory is roughly how many attempts scope.failing remembers.
-	failingMemory = 16
+	// maxScopes is how many a shard keeps, apart from those in which calls are waiting.
+	maxScopes = 32
+	// forgetAfter is how long a scope is kept after its last trouble.
+	forgetAfter = 10 * time.Minute
 )
 
-// KeepUntil implements keyed.Value.
-func (s *scope) KeepUntil() time.Duration {
-	if s.inFlight > 0 || s.waiters.Len() > 0 || s.budget.waiters.Len() > 0 {
-		return clock.Never
+// sent counts an attempt that is leaving now.
+func (s *shard) sent(c *Call, now clock.Instant) {
+	c.admitted, c.ticket.sent = true, now
+	if now.Sub(clock.Instant(s.since.Load())).Abs() > longestWindow {
+		s.since.Store(int64(now))
+		s.accepted.Store(0)
 	}
-	return max(s.used+forgetAfter, min(s.closedUntil(), s.used+24*time.Hour))
+	s.accepted.Add(1)
+	s.inFlight.Add(1)
 }
 
-// Scopes are known only by hash, so no credential or URL is kept.
-var seed = maphash.MakeSeed()
-
-func hash(parent uint64, name string) uint64 {
-	const odd = 0x9e3779b97f4a7c15
-	return (parent+1)*odd ^ maphash.String(seed, name)
+// inherit gives a scope the shard's counts, when it comes to bind requests that it has
+// not been counting. Some may be another scope's, but a rate that starts too high harms no one.
+func (s *shard) inherit(sc *scope, now clock.Instant) {
+	own := sc.controller.inFlight - sc.inherited
+	sc.inherited, sc.inheritedAt = max(0, int(s.inFlight.Load())-own), now
+	sc.controller.inFlight = own + sc.inherited
+	sc.controller.meter = meter{float64(s.accepted.Load()), []spell{{to: clock.Instant(s.since.Load()) - 1}}}
 }
 
-type ids struct{ service, account, route uint64 }
-
-func (c *Call) ids() (id ids) {
-	id.service = hash(hash(0, c.Host), c.Key)
-	id.account = hash(id.service, c.Credential)
-	id.route = hash(id.account, c.Route)
-	return id
-}
-
-func (c *Call) item() uint64 { return hash(hash(c.ids().route, c.Path), c.Query) }
-
-// scopeOf returns the scope in which c is paced now.
-func (p *Pacer) scopeOf(c *Call, now time.Duration) *scope {
-	id := c.ids()
-	s, known := p.scopes.Get(id.route, now)
-	if !known {
-		s = p.child(p.child(nil, id.service, now), id.account, now)
-		if now >= s.wideUntil {
-			s = p.child(s, id.route, now)
-		}
-	} else if now < s.parent.wideUntil && !s.standsAlone(now) {
-		s = s.parent
-	}
-	if s.hasItems {
-		if item, ok := p.scopes.Get(c.item(), now); ok {
-			s = item
+// covering returns the narrowest scope whose pattern covers the call, or nil.
+func (s *shard) covering(c *Call, about concern) (best *scope) {
+	for _, sc := range s.scopes {
+		if sc.service == c.service && sc.concern == about && sc.pattern.Distance(c.traits()) == 0 &&
+			(best == nil || sc.pattern.Width() < best.pattern.Width()) {
+			best = sc
 		}
 	}
-	for up := s; up != nil; up = up.parent {
-		up.used = now
-	}
-	return s
+	return best
 }
 
-func (p *Pacer) child(parent *scope, id uint64, now time.Duration) *scope {
-	s, ok := p.scopes.Get(id, now)
-	if !ok {
-		s = &scope{parent: parent, used: now}
-		p.scopes.Put(id, s)
+// binding returns the scope with which the call has to wait, or nil.
+func (s *shard) binding(c *Call, about concern) *scope {
+	if sc := s.covering(c, about); sc != nil && sc.pattern.Binds(c.traits()) {
+		return sc
 	}
-	return s
+	return nil
 }
 
-// standsAlone reports whether a route has shown that its account's limit is not its own.
-func (s *scope) standsAlone(now time.Duration) bool {
-	return s.served > 1 && (s.quota.known || now-s.refusedAt > forgetAfter)
-}
-
-func (s *scope) service() *scope {
-	for s.parent != nil {
-		s = s.parent
-	}
-	return s
-}
-
-// rescope notes where a refusal fell, and returns the scope that should learn from it.
-func (p *Pacer) rescope(c *Call, s *scope, o *Outcome, now time.Duration) *scope {
-	account := p.child(s.service(), c.ids().account, now)
-	if now-account.refusedAt > wideWithin {
-		account.spread = 0
-	}
-	if s.parent == account && now-s.refusedAt > wideWithin {
-		account.spread++
-	}
-	if s == account || account.spread >= wideRoutes {
-		wideFor := forgetAfter
-		if o.Kind == Busy && !account.rate.paced() {
-			wideFor = wideOnTrial
+// cover returns a scope for a call in trouble that has none. It widens the nearest, if
+// that is of a single request or differs in just one trait, and otherwise makes one.
+func (s *shard) cover(c *Call, about concern, bucket uint64, now clock.Instant) *scope {
+	var nearest *scope
+	least := math.MaxInt
+	for _, sc := range s.scopes {
+		alike := sc.service == c.service && sc.concern == about && sc.bucket == bucket && !sc.narrowed
+		if distance := sc.pattern.Distance(c.traits()); alike && distance < least && (distance <= 1 || sc.pattern.Width() == 0) {
+			nearest, least = sc, distance
 		}
-		account.wideUntil = max(account.wideUntil, now+wideFor)
 	}
-	if s == account || now-s.refusedAt > wideWithin {
-		account.refusedAt = now
+	if nearest == nil {
+		return s.add(c, &scope{concern: about, bucket: bucket, pattern: trait.Exactly(c.traits())}, now)
 	}
-	s.refusedAt = now
+	nearest.pattern.Widen(c.traits())
+	nearest.label = nearest.pattern.Label(c.Request)
+	return nearest
+}
 
-	s = p.scopeOf(c, now)
-	if item := c.item(); c.failures == 0 && c.Path != "" && o.Kind == Throttled && !o.Quota.spent() && !s.rate.paced() {
-		if _, split := p.scopes.Get(item, now); item == s.refusedItem && !split {
-			own := p.child(s, item, now)
-			own.hold, own.rtt, own.served = s.hold, s.rtt, s.served
-			own.hold.since = 0
-			s.hasItems, s.evidence.score = true, 0
-			return own
+// add completes a new scope for the call, and keeps it. If the shard is full, that is in
+// place of the scope whose trouble is oldest.
+func (s *shard) add(c *Call, sc *scope, now clock.Instant) *scope {
+	var oldest *scope
+	for _, old := range s.scopes {
+		if len(s.scopes) >= maxScopes && old.waiters.Len() == 0 && (oldest == nil || old.troubledAt < oldest.troubledAt) {
+			oldest = old
 		}
-		s.refusedItem = item
 	}
-	return s
+	sc.service, sc.label, sc.waiters, sc.troubledAt = c.service, sc.pattern.Label(c.Request), new(queue.Queue), now
+	s.inherit(sc, now)
+	s.scopes = append(s.scopes, sc)
+	s.forget(func(old *scope) bool { return old == oldest })
+	return sc
 }
 
-// opens returns when c may go, if it is next.
-func (s *scope) opens(c *Call) time.Duration {
-	return max(s.rate.nextFor(c), s.hold.opens(), s.quota.opens(s.inFlight, s.rtt))
+func (s *shard) forget(which func(*scope) bool) {
+	s.scopes = slices.DeleteFunc(s.scopes, which)
+	s.watched.Store(len(s.scopes) > 0)
 }
 
-// closedUntil is the part of opens that no answer under way is likely to bring forward.
-func (s *scope) closedUntil() time.Duration {
-	return max(s.hold.confirmedUntil(), s.quota.spentUntil())
+// requeue has every waiter look again at where it belongs. Those that stay keep their order.
+func (sc *scope) requeue() {
+	sc.waiters.Wake()
+	sc.waiters = new(queue.Queue)
 }
 
-func (s *scope) admit(c *Call, now time.Duration) {
-	c.scope = s
-	s.inFlight++
-	s.rate.take(&c.ticket, s.rtt, now)
-}
-
-func (s *scope) send(c *Call, now time.Duration) {
-	s.sent++
-	c.ticket.number, c.ticket.sent = s.sent, now
-	s.hold.sending(&c.ticket, s.rtt)
-}
-
-func (s *scope) release(c *Call) {
-	c.scope = nil
-	s.inFlight--
-	s.waiters.Wake()
-}
-
-// note records what every answer tells, good or bad.
-func (s *scope) note(c *Call, o *Outcome, now time.Duration) {
-	t := c.ticket
-	if o.Quota.Reset > 0 || s.quota.known {
-		s.quota.update(o.Quota, t, s.sent, now)
+// learner tells the call's pattern whether it met trouble, and returns the scope that
+// should learn the details. It returns nil if the call is bound by none.
+func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now clock.Instant) *scope {
+	sc := s.covering(c, about)
+	if trouble && (sc == nil || bucket != 0 && sc.bucket != 0 && sc.bucket != bucket) {
+		sc = s.cover(c, about, bucket, now)
 	}
-	if o.Kind < Busy { // even a failure got past the limit
-		s.rate.accepted(t, s.served+1, s.rtt, now)
+	if sc == nil {
+		return nil
 	}
-	failed := 1.0
-	if o.Kind == Served {
-		failed = 0
-		s.announces = s.announces || o.Quota.Reset > 0
-		s.evidence.accepted(t, s.sent, s.rate.paced())
-		for up := s; up != nil; up = up.parent {
-			up.served++
-			up.servedAt = now
-			if up.recovery != nil {
-				close(up.recovery)
-				up.recovery = nil
-			}
+	p := &sc.pattern
+	wasBound, wasOpen := p.Binds(c.traits()), p.Open()
+	if trouble {
+		sc.troubledAt = max(sc.troubledAt, now)
+		if culprit := p.Troubled(c.traits(), c.attempts > 0); culprit != 0 {
+			sc.controller.ease()
+			sc.requeue()
+			return s.add(c, &scope{concern: about, narrowed: true, pattern: p.Narrowed(c.traits(), culprit)}, now)
 		}
-		s.service().budget.earn(c.paid)
+	} else {
+		p.Spared(c.traits(), about == faults) // one success shows that a route is not broken
 	}
-	s.failing += (failed - s.failing) / float64(min(max(s.sent-uint64(s.inFlight), 1), failingMemory))
-	if took := now - t.sent; o.Kind >= Busy || s.rtt == 0 || took < s.rtt {
-		s.rtt = took
+	if p.Open()&^wasOpen != 0 { // what was learned of the members may not hold for the rest
+		sc.controller.ease()
+		s.inherit(sc, now)
+	} else if p.Open() != wasOpen {
+		sc.requeue()
 	}
+	if wasBound || p.Binds(c.traits()) {
+		return sc
+	}
+	// If the others share a cap on requests in flight after all, this one has just left
+	// room, and a member that does not go now will never find any.
+	if k := &sc.controller; k.refusingSince != 0 && k.next.Sub(now) < now.Sub(k.lastRefused) {
+		k.next = now
+		sc.waiters.Wake()
+	}
+	return nil
+}
+
+// release stops counting the call's attempt as in flight, and forgets idle scopes.
+func (s *shard) release(c *Call, now clock.Instant) {
+	for _, sc := range s.scopes {
+		// Another service's attempts may have ended unseen, but no more than the shard's can be left.
+		ours := sc == c.countedIn
+		if !ours && sc.inherited > 0 && (c.ticket.sent <= sc.inheritedAt || sc.inherited > int(s.inFlight.Load())) {
+			sc.inherited--
+			ours = true
+		}
+		if ours {
+			sc.controller.inFlight--
+			sc.waiters.Wake()
+		}
+	}
+	s.forget(func(sc *scope) bool { return now.Sub(sc.troubledAt) > forgetAfter && sc.waiters.Len() == 0 })
 }

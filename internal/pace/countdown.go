@@ -1,0 +1,91 @@
+package pace
+
+import (
+	"hash/maphash"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+)
+
+// An Allowance is what a response says is left of a limit. It is absent if Reset is zero.
+type Allowance struct {
+	Name             string  // what the server calls the limit, if anything
+	Remaining, Limit float64 // Limit is not positive if it is unknown
+	Reset            time.Duration
+	Refills          bool // steadily, rather than all at Reset
+}
+
+// low reports whether the allowance may run out soon, and so is worth following.
+func (a *Allowance) low(inFlight int) bool {
+	return a.Reset > 0 && a.Remaining <= max(a.Limit/2, float64(2*(inFlight+2*provingAnswers)))
+}
+
+// bucket identifies the limit that the allowance is of. It is zero if there is none.
+func (a *Allowance) bucket() uint64 {
+	if a.Name == "" && a.Limit <= 0 {
+		return 0
+	}
+	return maphash.String(seed, a.Name) + uint64(max(a.Limit, 0))
+}
+
+// A countdown follows the allowances that a scope's answers announce. If they show one
+// fixed window that all its requests share, it stops attempts when that is spent, which
+// spares the refusals. Any other kind of limit is left to the controller.
+type countdown struct {
+	end                clock.Instant // of the window
+	highest, remaining float64       // the most and the least that was announced in it
+	answers            float64       // that announced it
+
+	shared bool // each answer took one from the same count
+	moving bool // it is no fixed window
+}
+
+// provingAnswers is how many answers it takes to show that different requests share a count.
+const provingAnswers = 3
+
+// announced takes in the allowance in the answer to an attempt. exact is whether all the
+// scope's requests are the same, so that they are sure to share it.
+func (c *countdown) announced(a *Allowance, sent clock.Instant, exact bool) {
+	if a.Reset == 0 {
+		c.shared = c.shared && sent < c.end // the server has stopped announcing it
+		return
+	}
+	// The server counted the request on arrival, however slow its answer was.
+	end := sent.Add(a.Reset)
+	switch same := end.Sub(c.end).Abs() <= 2*rounding; {
+	case same && (c.end.Sub(sent) > rounding || a.Remaining <= c.remaining):
+		c.end, c.answers = min(c.end, end), c.answers+1
+		c.highest, c.remaining = max(c.highest, a.Remaining), min(c.remaining, a.Remaining)
+	case end < c.end && a.Reset < 2*rounding:
+		return // a late answer from the window before
+	default:
+		// A bucket's reset moves before it is reached. A sliding window is not full after one.
+		early := c.end.Sub(sent)
+		c.moving = early > 2*rounding || early.Abs() <= 2*rounding && (c.moving || c.remaining == 0 && a.Remaining+1 < a.Limit/2)
+		c.end, c.highest, c.remaining, c.answers = end, a.Remaining, a.Remaining, 1
+	}
+	if c.moving || a.Refills || c.highest-c.remaining+1 < c.answers {
+		c.shared = false
+	} else if (exact || c.answers >= provingAnswers) && a.Reset > 2*rounding { // a nearer reset is mostly rounding
+		c.shared = true
+	}
+}
+
+// spentFor returns how long a refusal's allowance says that there will be no room.
+func (c *countdown) spentFor(a *Allowance) time.Duration {
+	if a.Remaining > 0 || a.Refills || c.moving {
+		return 0
+	}
+	return a.Reset
+}
+
+// opens returns when there is room for another attempt. Those in flight are counted
+// although the server may have counted them too; their answers put that right. After the
+// reset they go gently, until one brings back the new allowance.
+func (c *countdown) opens(inFlight int) clock.Instant {
+	short := float64(inFlight) - c.remaining
+	if !c.shared || short < 0 {
+		return 0
+	}
+	return c.end.Add(time.Duration(short) * trickleGap)
+}

@@ -1,0 +1,73 @@
+package pace
+
+import (
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+)
+
+// health is whether a scope's service works, and so how many retries it can bear. It is
+// both the retry budget and the circuit breaker. Like a controller it has no lock or clock.
+type health struct {
+	spent        float64       // of the budget, in which a retry costs 1
+	failingSince clock.Instant // the first failure since the last success, or zero
+	failedCalls  int           // since then
+	servedSent   clock.Instant // when the latest attempt that succeeded was sent
+	probedAt     clock.Instant
+}
+
+const (
+	// reserve lets a few callers use all their attempts at once.
+	reserve = 20
+	// A success earns enough retries to lose no work if half of all attempts fail. Under a
+	// limit it earns fewer, which are for the calls that cannot wait for the pace.
+	earnedBySuccess, earnedUnderLimit = 1.5, 0.2
+	// With no successes, a probe goes at this share of the time that the trouble has
+	// lasted. That is all that an outage costs.
+	probeShare = 0.125
+	// The gaps between probes of any kind are within these bounds.
+	shortestProbe, longestProbe = 250 * time.Millisecond, 8 * time.Second
+)
+
+func (h *health) served(earned float64, sent clock.Instant) {
+	*h = health{spent: max(0, h.spent-earned), servedSent: max(h.servedSent, sent), probedAt: h.probedAt}
+}
+
+func (h *health) failed(retry bool, sent, now clock.Instant) {
+	if sent < h.servedSent {
+		return // a slow failure from before the service came back
+	}
+	if h.failingSince == 0 {
+		h.failingSince, h.probedAt = now, now
+	}
+	h.failedCalls += int(one(!retry))
+}
+
+// down reports whether more calls have failed in a row than chance explains: as many as
+// the reserve, or a third of that over a second or more.
+func (h *health) down(now clock.Instant) bool {
+	return h.failedCalls >= reserve || h.failedCalls >= reserve/3 && now.Sub(h.failingSince) >= time.Second
+}
+
+// nextProbe returns when an attempt may go although the budget is spent or the service down.
+func (h *health) nextProbe() clock.Instant {
+	gap := probeShare * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
+	return h.probedAt.Add(min(max(time.Duration(gap), shortestProbe), longestProbe/2))
+}
+
+// opens returns when the next retry may go, or zero if the budget has room for it.
+func (h *health) opens() clock.Instant {
+	if h.spent+1 <= reserve {
+		return 0
+	}
+	return h.nextProbe()
+}
+
+// spend pays for a retry, from the budget or else as a probe.
+func (h *health) spend(now clock.Instant) {
+	if h.opens() == 0 {
+		h.spent++
+	} else {
+		h.probedAt = now
+	}
+}

@@ -1,0 +1,65 @@
+package pace
+
+import (
+	"slices"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+)
+
+// A meter measures the rate at which a server accepts attempts.
+//
+// Whenever a limiter refuses, it has nothing left, be it a bucket or a window. So what it
+// accepted from the end of one spell of refusals to the end of another, over the time
+// between them, is its rate. An attempt counts as accepted until it is refused, so slow
+// answers delay nothing.
+type meter struct {
+	accepted float64 // in all
+	spells   []spell // oldest first; the first only marks when counting began
+}
+
+// A spell is a stretch of time in which nothing was accepted.
+type spell struct {
+	from, to clock.Instant
+	accepted float64 // in all, before it
+	repeated bool    // an attempt that was sent after its first refusal was refused too
+}
+
+const (
+	// leastSample is how many accepted attempts a measure should rest on. Each spell has
+	// one before it at least, so that is also how many spells are worth keeping.
+	leastSample = 16
+	// A long spell is the closed part of a window. Its measure starts at an earlier spell
+	// that lasted at least this share as long, and not at a stray refusal in mid-window.
+	comparable = 0.2
+)
+
+func (m *meter) last() *spell { return &m.spells[len(m.spells)-1] }
+
+// refused takes back an attempt that was sent at the instant sent.
+func (m *meter) refused(sent, now clock.Instant) {
+	if len(m.spells) == 1 || sent > m.last().to {
+		m.spells = append(m.spells, spell{from: sent, to: now, accepted: m.accepted})
+		m.spells = slices.Delete(m.spells, 1, max(1, len(m.spells)-leastSample))
+	}
+	m.accepted--
+	m.last().accepted--
+	if n := len(m.spells); n > 2 && m.last().accepted <= m.spells[n-2].accepted {
+		m.spells = append(m.spells[:n-2], spell{m.spells[n-2].from, m.last().to, m.last().accepted, true})
+	}
+}
+
+// rate returns the attempts accepted in a second, up to the end of the last spell. No
+// measure is taken to be shorter than roundTrip, in which a burst could not be stopped.
+func (m *meter) rate(roundTrip time.Duration) float64 {
+	last, from := m.last(), m.spells[0]
+	for i := len(m.spells) - 2; i > 0; i-- {
+		if s := m.spells[i]; s.to.Sub(s.from).Seconds() >= comparable*last.to.Sub(last.from).Seconds() {
+			from = s
+			if last.accepted-s.accepted >= leastSample {
+				break
+			}
+		}
+	}
+	return max(last.accepted-from.accepted, 1) / max(last.to.Sub(from.to), roundTrip).Seconds()
+}
