@@ -152,8 +152,8 @@ func (p Policy) Delay(attempt int) time.Duration {
 }
 
 // Config is the part of a [Policy] that belongs in a configuration file or the
-// environment. Hold it in a named field: embedded, its JSON methods would take
-// over the outer struct, and refuse or leave out that struct's other keys.
+// environment. Hold it in a named field: embedded, its UnmarshalJSON would take
+// over the outer struct, and refuse that struct's other keys.
 type Config struct {
 	// MaxAttempts includes the first, and is 3 by default.
 	MaxAttempts uint `env:"MAX_ATTEMPTS" json:"maxAttempts" yaml:"maxAttempts"`
@@ -195,44 +195,45 @@ func NewExponentialBackoffPolicy(c Config) Policy {
 	return p
 }
 
-// configJSON is a Config whose delays may be numbers or text.
-type configJSON struct {
-	MaxAttempts  uint            `json:"maxAttempts"`
-	InitialDelay json.RawMessage `json:"initialDelay"`
-	MaxDelay     json.RawMessage `json:"maxDelay"`
-	Multiplier   float64         `json:"multiplier"`
-	UseJitter    bool            `json:"useJitter"`
-}
-
-func (c Config) toJSON() configJSON {
-	return configJSON{c.MaxAttempts, formatDelay(c.InitialDelay), formatDelay(c.MaxDelay), c.Multiplier, c.UseJitter}
-}
-
-// MarshalJSON writes a delay as nanoseconds, or as text ("500µs") if it is so short
-// that UnmarshalJSON would refuse the number.
-func (c Config) MarshalJSON() ([]byte, error) { return json.Marshal(c.toJSON()) }
-
-// UnmarshalJSON reads a delay as text ("250ms") or as nanoseconds. It refuses
-// unknown keys, and a number so small that its unit must have been forgotten.
+// UnmarshalJSON reads a delay as text ("250ms") or as nanoseconds. It refuses unknown
+// keys, and a number so small that its unit must have been forgotten, unless
+// [json.Marshal] wrote it.
 func (c *Config) UnmarshalJSON(data []byte) error {
-	config := c.toJSON()
+	config := struct {
+		MaxAttempts  uint            `json:"maxAttempts"`
+		InitialDelay json.RawMessage `json:"initialDelay"`
+		MaxDelay     json.RawMessage `json:"maxDelay"`
+		Multiplier   float64         `json:"multiplier"`
+		UseJitter    bool            `json:"useJitter"`
+	}{MaxAttempts: c.MaxAttempts, Multiplier: c.Multiplier, UseJitter: c.UseJitter}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&config); err != nil {
 		return fmt.Errorf("retry: config: %w", plainJSONError(err))
 	}
+	// Whether data has every key in order, and how it is spaced, show who wrote it.
+	least := time.Millisecond
+	if marshalled, _ := json.Marshal(config); bytes.Equal(data, marshalled) {
+		least = 0
+	} else if bytes.Equal(bytes.Join(bytes.Fields(data), nil), marshalled) {
+		least = leastIndentedDelay
+	}
 	next := Config{config.MaxAttempts, c.InitialDelay, c.MaxDelay, config.Multiplier, config.UseJitter}
-	if err := parseDelay(config.InitialDelay, &next.InitialDelay); err != nil {
+	if err := parseDelay(config.InitialDelay, least, &next.InitialDelay); err != nil {
 		return fmt.Errorf("retry: config: initialDelay: %w", err)
 	}
-	if err := parseDelay(config.MaxDelay, &next.MaxDelay); err != nil {
+	if err := parseDelay(config.MaxDelay, least, &next.MaxDelay); err != nil {
 		return fmt.Errorf("retry: config: maxDelay: %w", err)
 	}
 	*c = next
 	return nil
 }
 
-// plainJSONError rewords a type error, which would name configJSON.
+// leastIndentedDelay is the shortest bare number that is believed in what may come from
+// either json.MarshalIndent or a person. No person means a first delay of so many milliseconds.
+const leastIndentedDelay = 100 * time.Microsecond
+
+// plainJSONError rewords a type error, which would spell out the struct that is decoded into.
 func plainJSONError(err error) error {
 	var wrong *json.UnmarshalTypeError
 	switch {
@@ -244,25 +245,16 @@ func plainJSONError(err error) error {
 	return fmt.Errorf("%s: cannot read a JSON %s as %v", wrong.Field, wrong.Value, wrong.Type)
 }
 
-// lacksUnit reports whether d, as a bare number, is likelier to mean milliseconds or seconds.
-func lacksUnit(d time.Duration) bool { return d > 0 && d < time.Millisecond }
-
-func formatDelay(d time.Duration) json.RawMessage {
-	if lacksUnit(d) {
-		return fmt.Appendf(nil, "%q", d)
-	}
-	return fmt.Appendf(nil, "%d", d)
-}
-
-// parseDelay sets d from raw, unless that is null.
-func parseDelay(raw json.RawMessage, d *time.Duration) (err error) {
+// parseDelay sets d from raw, unless that is null. A positive number below least is
+// likelier to mean milliseconds or seconds, and is refused.
+func parseDelay(raw json.RawMessage, least time.Duration, d *time.Duration) (err error) {
 	if raw == nil || string(raw) == "null" {
 		return nil
 	}
 	var text string
 	if json.Unmarshal(raw, &text) == nil {
 		*d, err = time.ParseDuration(strings.TrimSpace(text))
-	} else if err = json.Unmarshal(raw, d); err == nil && lacksUnit(*d) {
+	} else if err = json.Unmarshal(raw, d); err == nil && *d > 0 && *d < least {
 		return fmt.Errorf(`%s needs a unit, as in "%[1]sms" or "%[1]ss"`, raw)
 	}
 	if err != nil {

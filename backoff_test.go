@@ -233,3 +233,24 @@ func TestConfigSurvivesJSON(t *testing.T) {
 		t.Errorf("wrote %s, %v", data, err)
 	}
 }
+
+func TestConfigSurvivesIndentedJSON(t *testing.T) {
+	for delay, believed := range map[time.Duration]bool{500 * time.Microsecond: true, 250: false, 30000: false} {
+		want := retry.Config{InitialDelay: delay}
+		var got retry.Config
+		data, _ := json.MarshalIndent(want, "", "\t")
+		if err := json.Unmarshal(data, &got); (err == nil) != believed || believed && got != want {
+			t.Errorf("%s came back as %+v, %v", data, got, err)
+		}
+	}
+}
+
+func TestEmbeddedConfigIsWrittenWithTheOtherFields(t *testing.T) {
+	data, err := json.Marshal(struct {
+		Name string
+		retry.Config
+	}{Name: "a"})
+	if !strings.HasPrefix(string(data), `{"Name":"a","maxAttempts":0,`) {
+		t.Errorf("wrote %s, %v", data, err)
+	}
+}
