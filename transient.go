@@ -205,11 +205,9 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 		view = new(http.Response)
 		*view = *resp
 	}
-	var start []byte
-	if header.MayHaveCode(resp.StatusCode) {
-		start = body.Start(header.CodeBytes, clock.Left(ctx)/2)
-	}
+	start, effectUnknown := c.readCode(ctx)
 	v := judgeStatus(resp.StatusCode, resp.Header, start)
+	v.noEffect = v.noEffect && !effectUnknown
 	if c.stillRunning(resp) {
 		v.retry = true
 	}
@@ -231,6 +229,25 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 		v.err = &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: start, transient: transient}
 	}
 	return v
+}
+
+// maxWriteCodeWait is how long the body of a 429 may take, if a write's retry depends on it.
+const maxWriteCodeWait = 10 * time.Second
+
+// readCode returns the start of the latest response's body, if an error code can be there.
+// effectUnknown is whether a 429 stalled or broke before it could say that it was partly applied.
+func (c *call) readCode(ctx context.Context) (start []byte, effectUnknown bool) {
+	status, body := c.latest.resp.StatusCode, c.latest.Body()
+	if !header.MayHaveCode(status) {
+		return nil, false
+	}
+	start = body.Start(header.CodeBytes, clock.Left(ctx)/2)
+	if c.repeatable || status != http.StatusTooManyRequests || !header.Unfinished(start) {
+		return start, false
+	}
+	arrived := body.Await(header.CodeBytes, min(maxWriteCodeWait, clock.Left(ctx)/2))
+	start = body.Start(header.CodeBytes, 0)
+	return start, !arrived && header.Unfinished(start)
 }
 
 // throttle makes v the verdict on a refusal that IsThrottle named.

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/retry/retry"
+	"github.com/retry/retry/internal/limit/limittest"
 )
 
 const (
@@ -372,5 +373,45 @@ func TestIsTransientKnowsMarksAndOtherSystems(t *testing.T) {
 				t.Errorf("IsTransient(%v) is %t", err, !want)
 			}
 		}
+	}
+}
+
+func TestWriteIsNotRepeatedOnAnUnreadThrottle(t *testing.T) {
+	const head, tail, never = `{"took":3,`, `"updated":2,"failures":[{}]}`, time.Hour
+	for name, c := range map[string]struct {
+		method, first string
+		pause         time.Duration
+		rest          string
+		err           error
+		sends         int32
+	}{
+		"partly applied, late":      {"POST", head, 3 * time.Second, tail, nil, 1},
+		"partly applied, all late":  {"POST", "", 3 * time.Second, head + tail, nil, 1},
+		"stalled":                   {"POST", head, never, tail, nil, 1},
+		"broken":                    {"POST", head, 0, "", io.ErrUnexpectedEOF, 1},
+		"an ordinary body, late":    {"POST", "", 3 * time.Second, `{"error":"slow down"}`, nil, 3},
+		"whole, but never closed":   {"POST", `{"error":"slow down"}`, never, "", nil, 3},
+		"stalled, but not JSON":     {"POST", "<html>", never, "", nil, 3},
+		"empty":                     {"POST", "", 0, "", nil, 3},
+		"stalled, but safe to send": {"PUT", head, never, tail, nil, 3},
+	} {
+		loopRun(t, name, func(t *testing.T) {
+			var sends atomic.Int32
+			rt := httpTransport(limittest.RoundTripper(func(*http.Request) (*http.Response, error) {
+				sends.Add(1)
+				r, w := io.Pipe()
+				go func() {
+					fmt.Fprint(w, c.first)
+					time.Sleep(c.pause)
+					fmt.Fprint(w, c.rest)
+					w.CloseWithError(c.err)
+				}()
+				return &http.Response{StatusCode: http.StatusTooManyRequests, Body: r}, nil
+			}))
+			if got := httpDo(rt, httpRequest(t, c.method, httpURL, nil)); got.status != 429 || sends.Load() != c.sends {
+				t.Errorf("got %+v after %d sends, want %d", got, sends.Load(), c.sends)
+			}
+			time.Sleep(never) // for the bodies' writers to end
+		})
 	}
 }

@@ -15,6 +15,9 @@ import (
 // can cause. Every path in codeRules is shorter.
 const maxPath = 100
 
+// leadingSpace may come before a document, and includes the byte order mark.
+const leadingSpace = "\ufeff \t\r\n"
+
 // fields holds the values in a body by their paths. A JSON path is like
 // "/error/errors/[]/reason", where [] is any element of an array. An XML path is like
 // "<Error><Code>". Neither can be forged by a key or a string that looks like one.
@@ -26,7 +29,7 @@ func bodyFields(start []byte) fields {
 	if unzipped, err := gzip.NewReader(bytes.NewReader(start)); err == nil {
 		start, _ = io.ReadAll(io.LimitReader(unzipped, CodeBytes)) // a stream that is cut off still gives its start
 	}
-	start = bytes.TrimLeft(start, "\ufeff \t\r\n")
+	start = bytes.TrimLeft(start, leadingSpace)
 	f := fields{}
 	if bytes.HasPrefix(start, []byte("<")) {
 		f.addXML(xml.NewDecoder(bytes.NewReader(start)))
@@ -34,6 +37,14 @@ func bodyFields(start []byte) fields {
 		f.addJSON(json.NewDecoder(bytes.NewReader(start)), "")
 	}
 	return f
+}
+
+// Unfinished reports whether more bytes after start could make it a JSON object, zipped
+// or not. Only such a body can say that a request was partly applied.
+func Unfinished(start []byte) bool {
+	const gzipMagic = 0x1f
+	start = bytes.TrimLeft(start, leadingSpace)
+	return len(start) == 0 || start[0] == gzipMagic || start[0] == '{' && !json.Valid(start)
 }
 
 // addJSON adds the decoder's next value, which is at path, and all that it contains.

@@ -8,6 +8,8 @@ import (
 	"net/http"
 	"sync/atomic"
 	"time"
+
+	"github.com/retry/retry/internal/clock"
 )
 
 const (
@@ -120,9 +122,17 @@ func (b *Body) interrupt() {
 	}
 }
 
-// readAhead reads until n bytes are ahead, the body ends or limit fires. A read that
+// readAhead reads until n bytes are ahead, the body ends or wait is over. A read that
 // is still blocked then goes on in the background, so no byte is lost.
-func (b *Body) readAhead(n int, limit <-chan time.Time) {
+func (b *Body) readAhead(n int, wait time.Duration) {
+	if wait <= 0 || len(b.ahead) >= n || b.err != nil {
+		return
+	}
+	began, timer := time.Now(), time.NewTimer(wait)
+	defer func() {
+		timer.Stop()
+		b.waited += time.Since(began)
+	}()
 	for len(b.ahead) < n && b.err == nil {
 		if b.pending == nil {
 			b.pending = make(chan chunk, 1)
@@ -132,7 +142,7 @@ func (b *Body) readAhead(n int, limit <-chan time.Time) {
 		select {
 		case c := <-b.pending:
 			b.collect(c)
-		case <-limit:
+		case <-timer.C:
 			return
 		}
 	}
@@ -148,29 +158,24 @@ func (b *Body) collect(c chunk) {
 	b.ahead, b.err, b.pending = append(b.ahead, c.data...), c.err, nil
 }
 
-// readAheadWithin is readAhead for at most wait, or what is left of MaxWait.
-func (b *Body) readAheadWithin(n int, wait time.Duration) {
-	wait = min(wait, MaxWait-b.waited)
-	if wait <= 0 || len(b.ahead) >= n || b.err != nil {
-		return
-	}
-	began, timer := time.Now(), time.NewTimer(wait)
-	defer timer.Stop()
-	b.readAhead(n, timer.C)
-	b.waited += time.Since(began)
-}
-
-// Start returns a copy of the first n bytes, or of as many as arrive within wait. It
-// consumes nothing, and never cuts the body short.
+// Start returns a copy of the first n bytes, or of as many as arrive within wait and
+// what is left of MaxWait. It consumes nothing, and never cuts the body short.
 func (b *Body) Start(n int, wait time.Duration) []byte {
-	b.readAheadWithin(n, wait)
+	b.readAhead(n, min(wait, MaxWait-b.waited))
 	return bytes.Clone(b.ahead[:min(n, len(b.ahead))])
 }
 
+// Await waits for the first n bytes, even past MaxWait. It reports whether they have
+// arrived, or else the whole of a shorter body.
+func (b *Body) Await(n int, wait time.Duration) bool {
+	b.readAhead(n, wait)
+	return len(b.ahead) >= n || b.err == io.EOF //nolint:errorlint // only a bare EOF is the end of a body
+}
+
 // Park moves the body into memory and frees its connection. If it is longer than
-// MaxKept or slower than wait, it then ends in an error.
+// MaxKept, or slower than wait or what is left of MaxWait, it then ends in an error.
 func (b *Body) Park(wait time.Duration) {
-	b.readAheadWithin(MaxKept+1, wait)
+	b.readAhead(MaxKept+1, min(wait, MaxWait-b.waited))
 	_ = b.Close()
 	if b.err == nil {
 		b.err, b.pending = errCutShort, nil
@@ -186,9 +191,9 @@ func (b *Body) Peek(bounded bool) io.ReadCloser {
 			return 0, errPeekSize
 		}
 		if bounded {
-			b.readAheadWithin(offset+1, MaxWait)
+			b.readAhead(offset+1, MaxWait-b.waited)
 		} else {
-			b.readAhead(offset+1, nil)
+			b.readAhead(offset+1, clock.Never)
 		}
 		n := copy(p, b.ahead[offset:])
 		offset += n
