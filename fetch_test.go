@@ -44,7 +44,7 @@ func fetchHealthy(req *http.Request) (*http.Response, error) {
 }
 
 func fetchClient(base httpFunc) *retry.Client {
-	return &retry.Client{HTTP: &http.Client{Transport: &retry.Transport{Transport: base, StallTimeout: 10 * time.Second}}}
+	return &retry.Client{HTTP: &http.Client{Transport: &retry.Transport{Transport: base}}}
 }
 
 // fetchTroubles returns the ways in which a host can be bad.
@@ -90,7 +90,7 @@ func (c fetchCrawl) urls(withBad bool) iter.Seq[string] {
 
 // run returns how long the good hosts took, beside the bad ones unless bad is nil. It calls
 // sample now and then.
-func (c fetchCrawl) run(t *testing.T, bad httpFunc, sample func()) (took time.Duration) {
+func (c fetchCrawl) run(t *testing.T, bad httpFunc, stall time.Duration, sample func()) (took time.Duration) {
 	synctest.Test(t, func(t *testing.T) {
 		var wire inFlightGauge
 		client := fetchClient(func(req *http.Request) (*http.Response, error) {
@@ -100,6 +100,7 @@ func (c fetchCrawl) run(t *testing.T, bad httpFunc, sample func()) (took time.Du
 			}
 			return fetchHealthy(req)
 		})
+		client.HTTP.Transport.(*retry.Transport).StallTimeout = stall
 		start, left := time.Now(), (c.hosts-(c.hosts+99)/100)*c.each
 		for r := range client.FetchEach(t.Context(), c.urls(bad != nil), c.workers) {
 			if strings.Contains(r.URL, "bad") {
@@ -121,10 +122,12 @@ func (c fetchCrawl) run(t *testing.T, bad httpFunc, sample func()) (took time.Du
 }
 
 func (c fetchCrawl) compare(t *testing.T) {
-	alone := c.run(t, nil, func() {})
+	alone := c.run(t, nil, 0, func() {})
 	for name, bad := range fetchTroubles() {
 		var peak uint64
-		ratio := c.run(t, bad, func() { peak = max(peak, fetchMemory()) }).Seconds() / alone.Seconds()
+		// Only where it is needed, since synctest keeps a stopped timer in memory until it is due.
+		stall := map[string]time.Duration{"silent": 10 * time.Second}[name]
+		ratio := c.run(t, bad, stall, func() { peak = max(peak, fetchMemory()) }).Seconds() / alone.Seconds()
 		t.Logf("%+v, %s: %.2f times %v, %d MiB", c, name, ratio, alone, peak>>20)
 		if ratio > 1.5 || *fetchMillion && peak > 64<<20 {
 			t.Errorf("%s hosts cost too much", name)
@@ -203,7 +206,7 @@ func TestFetchEachPutsFailedHostsLast(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		client := fetchClient(func(req *http.Request) (*http.Response, error) {
 			if req.Host == "h0.invalid" {
-				return fetchAnswer(req, time.Hour, 200)
+				return fetchAnswer(req, 10*time.Second, 504)
 			}
 			return fetchAnswer(req, time.Second, 200)
 		})
