@@ -16,7 +16,7 @@ import (
 
 var (
 	// ErrUnretryable ends every retry loop that sees an error wrapping it.
-	ErrUnretryable = errors.New("retry: unretryable")
+	ErrUnretryable = limit.ErrUnretryable
 	// ErrExhausted is matched, along with the last error, when a call has used up
 	// its attempts, its time or the retry budget.
 	ErrExhausted = errors.New("retry: gave up")
@@ -180,17 +180,8 @@ func is(err, target error) bool {
 	return err == target || ok && matcher.Is(target) //nolint:errorlint // one link
 }
 
-// An explained is a reason for giving up: a sentinel, with a more exact message.
-type explained struct {
-	text     string
-	sentinel error
-}
-
-func (e *explained) Error() string { return e.text }
-func (e *explained) Unwrap() error { return e.sentinel }
-
 // exhausted returns a reason for giving up that matches ErrExhausted.
-func exhausted(why string) error { return &explained{why, ErrExhausted} }
+func exhausted(why string) error { return neterr.Reword(ErrExhausted, why) }
 
 // A stopped is a call's last error together with why it was not retried again.
 type stopped struct {

@@ -80,7 +80,6 @@ func (c *call) admitCopy(unanswered context.Context, first *attempt) *attempt {
 	second := c.waiting
 	c.waiting = nil
 	if err != nil || !c.retrier.pace.mayHedge() {
-		second.paid.Refund()
 		second.abandon()
 		return nil
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/jitter"
 	"github.com/retry/retry/internal/limit"
+	"github.com/retry/retry/internal/neterr"
 )
 
 // Do calls fn, and retries only the errors marked by [Retryable], [After] or
@@ -201,7 +202,7 @@ func (r *retrier) outOfAttempts() bool {
 var (
 	errNoAttempts = exhausted("no attempts left")
 	errMaxElapsed = exhausted("MaxElapsed would pass")
-	errNoTime     = &explained{"the wait would pass the deadline", context.DeadlineExceeded}
+	errNoTime     = neterr.Reword(context.DeadlineExceeded, "the wait would pass the deadline")
 )
 
 // next takes a verdict that asks for a retry. It returns the backoff, which is no less

@@ -213,16 +213,13 @@ func (c *call) nest() {
 func (c *call) configure() {
 	c.settings = settingsOf(c.req.Context())
 	p := &c.retrier.policy
-	*p = c.Policy
-	if c.fetch != nil {
-		*p = c.fetch.client.Policy
-		p.inherit(&c.Policy)
-	}
 	if c.settings.policy != nil {
-		base := *p
 		*p = *c.settings.policy
-		p.inherit(&base)
 	}
+	if c.fetch != nil {
+		p.inherit(&c.fetch.client.Policy)
+	}
+	p.inherit(&c.Policy)
 	p.ResetAfter = 0
 	p.fillDefaults()
 	c.repeatable = idempotent(c.req) || c.Idempotent != nil && c.Idempotent(c.req)
@@ -313,9 +310,8 @@ func (c *call) limitRequest() limit.Request {
 // passLimits takes a through the learned pace and then the user's limits. A spent quota
 // refuses before anything waits, and quotas are charged only when a is about to leave.
 func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
-	var room limit.Room
 	request, startBy := c.limitRequest(), c.retrier.startBy()
-	limiters := room.Resolve(limit.GateOf(c.Limiter), request.Key)
+	limiters := limit.Resolve(limit.GateOf(c.Limiter), request.Key)
 	defer limiters.Release()
 	if err := limiters.Check(ctx, request); err != nil {
 		return err
@@ -331,12 +327,11 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 			break
 		}
 		a.release() // the pace changed meanwhile, so it queues again
-		limiters.Payments().Refund()
+		a.paid.Refund()
 	}
 	if err := limiters.Charge(ctx, request); err != nil {
 		return err
 	}
-	a.paid = limiters.Payments()
 	if a.freeSlot != nil || a.leaveGate != nil {
 		stop := context.AfterFunc(c.req.Context(), a.release) // a cancelled caller may never close the body
 		a.OnEnd = func() { stop(); a.release() }
@@ -363,7 +358,7 @@ func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan,
 		a.leaveGate, err = c.fetch.gate(ctx)
 	}
 	if err == nil {
-		err = limiters.Wait(ctx, request)
+		a.paid, err = limiters.Wait(ctx, request)
 	}
 	if endsFirst && errors.Is(err, context.DeadlineExceeded) {
 		return errMaxElapsed
@@ -383,6 +378,7 @@ func (a *attempt) release() {
 
 // abandon releases an attempt that will not be sent.
 func (a *attempt) abandon() {
+	a.paid.Refund()
 	a.release()
 	a.Close()
 }
@@ -429,7 +425,7 @@ func (c *call) report(ctx context.Context, v *verdict) (excused bool) {
 	}
 	advice := c.retrier.pace.report(v)
 	if advice.hold > 0 && advice.hold <= c.retrier.policy.MaxRetryAfter {
-		limiters := new(limit.Room).Resolve(limit.GateOf(c.Limiter), c.limitRequest().Key)
+		limiters := limit.Resolve(limit.GateOf(c.Limiter), c.limitRequest().Key)
 		defer limiters.Release()
 		limiters.Hold(ctx, advice.hold)
 	}

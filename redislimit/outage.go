@@ -88,7 +88,7 @@ func (o options) waitFallback(ctx context.Context) error {
 
 // checkFallback refuses if the fallback is sure to, and takes nothing from it.
 func (o options) checkFallback(ctx context.Context, r limit.Request) error {
-	plan := new(limit.Room).Resolve(limit.GateOf(o.fallback), r.Key)
+	plan := limit.Resolve(limit.GateOf(o.fallback), r.Key)
 	defer plan.Release()
 	return plan.Check(ctx, r)
 }

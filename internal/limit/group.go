@@ -1,13 +1,14 @@
 package limit
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
-	"github.com/retry/retry/internal/keyed"
 )
 
 // A Group is the Gate of a retry.MultiLimiter: a request must pass all its Gates.
@@ -32,22 +33,35 @@ const (
 	keepIdle = 10 * time.Second
 	// keepUnknown is how long a key is kept if we cannot tell whether it has recovered.
 	keepUnknown = time.Hour
+	// maxSpare is how many keys that may be dropped survive a sweep.
+	maxSpare = 16384
+
+	// A sweep visits every key, so it waits until their number has doubled or until
+	// enough time has passed to make its cost negligible.
+	minSweepSize   = 1024
+	minSweepPeriod = time.Second
+	periodPerKey   = 10 * time.Microsecond
 )
 
-// A PerKey is the Gate of retry.PerKey: a request must pass its own key's limiter.
+// A PerKey is the Gate of retry.PerKey: a request must pass its own key's limiter. It
+// forgets the keys that it no longer needs, without a goroutine.
 type PerKey struct {
 	Open
 	NewLimiter func(key string) Limiter
 
-	mu      sync.Mutex
-	entries keyed.Table[string, *entry]
+	mu        sync.Mutex
+	entries   map[string]*entry
+	sweepSize int
+	sweepAt   time.Duration
 }
 
 // An entry is one key's limiter. It is also a Gate, so that a Plan releases it.
 type entry struct {
 	Open
-	users    atomic.Int32 // the Plans that have not released it
-	lastUsed atomic.Int64 // the instant of the latest release
+	key       string
+	keepUntil time.Duration // as of the latest sweep
+	users     atomic.Int32  // the Plans that have not released it
+	lastUsed  atomic.Int64  // the instant of the latest release
 
 	mu    sync.Mutex // held while NewLimiter runs, so that a slow one delays no other key
 	gates [2]Gate    // the entry itself and its limiter, once that is made
@@ -56,10 +70,13 @@ type entry struct {
 // Members implements [Gate]. The key is kept until the Plan is released.
 func (p *PerKey) Members(key string) []Gate {
 	p.mu.Lock()
-	e, ok := p.entries.Get(key, clock.Now())
-	if !ok {
-		e = new(entry)
-		p.entries.Put(strings.Clone(key), e) // a host would keep its whole URL in memory
+	if now := clock.Now(); len(p.entries) >= p.sweepSize || now >= p.sweepAt {
+		p.sweep(now)
+	}
+	e := p.entries[key]
+	if e == nil {
+		e = &entry{key: strings.Clone(key)} // a host would keep its whole URL in memory
+		p.entries[e.key] = e
 	}
 	e.users.Add(1)
 	p.mu.Unlock()
@@ -77,7 +94,7 @@ func (p *PerKey) Members(key string) []Gate {
 func (p *PerKey) KeepFor(lastUsed time.Duration) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for e := range p.entries.Values() {
+	for _, e := range p.entries {
 		if e.users.Load() == 0 {
 			return e.gates[1].KeepFor(lastUsed)
 		}
@@ -90,10 +107,27 @@ func (e *entry) Release() {
 	e.users.Add(-1)
 }
 
-func (e *entry) KeepUntil() time.Duration {
-	if e.users.Load() > 0 {
-		return clock.Never
+// sweep drops the keys whose time is up, and all but maxSpare of those that are only
+// worth keeping. It builds a new map, since a Go map never gives memory back.
+func (p *PerKey) sweep(now time.Duration) {
+	kept := map[string]*entry{}
+	var spare []*entry
+	for _, e := range p.entries {
+		e.keepUntil = clock.Never
+		if e.users.Load() == 0 {
+			lastUsed := time.Duration(e.lastUsed.Load())
+			e.keepUntil = clock.Add(lastUsed, max(keepIdle, e.gates[1].KeepFor(lastUsed)))
+		}
+		if e.keepUntil == clock.Never {
+			kept[e.key] = e
+		} else if e.keepUntil > now {
+			spare = append(spare, e)
+		}
 	}
-	lastUsed := time.Duration(e.lastUsed.Load())
-	return clock.Add(lastUsed, max(keepIdle, e.gates[1].KeepFor(lastUsed)))
+	slices.SortFunc(spare, func(a, b *entry) int { return cmp.Compare(b.keepUntil, a.keepUntil) })
+	for _, e := range spare[:min(len(spare), maxSpare)] {
+		kept[e.key] = e
+	}
+	p.entries, p.sweepSize = kept, max(minSweepSize, 2*len(kept))
+	p.sweepAt = now + max(minSweepPeriod, time.Duration(len(kept))*periodPerKey)
 }

@@ -147,6 +147,9 @@ func ContextError(ctx context.Context) error {
 // DefaultMaxHold is the default of Policy.MaxRetryAfter.
 const DefaultMaxHold = 2 * time.Minute
 
+// ErrUnretryable is retry.ErrUnretryable.
+var ErrUnretryable = errors.New("retry: unretryable")
+
 // ErrQuotaExceeded is retry.ErrQuotaExceeded.
 var ErrQuotaExceeded = errors.New("retry: quota exceeded")
 

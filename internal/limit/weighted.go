@@ -2,17 +2,20 @@ package limit
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"slices"
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/neterr"
 	"github.com/retry/retry/internal/queue"
 )
 
-// A Weighted is the token bucket of a retry.Weighted. Its Wait needs a finite,
-// positive Rate and a cost of at most Burst, which the caller has checked.
+// A Weighted is the token bucket of a retry.Weighted. A request must pass Check before Wait.
 type Weighted struct {
 	Open
 	Rate  float64 // tokens a second
@@ -45,6 +48,26 @@ type peak struct {
 
 // maxPeaks bounds a Weighted's memory.
 const maxPeaks = 64
+
+// Members implements [Gate]: at an infinite rate there is nothing to pass.
+func (w *Weighted) Members(string) []Gate {
+	if w.Rate >= float64(rate.Inf) {
+		return []Gate{}
+	}
+	return nil
+}
+
+// Check implements [Gate]. It refuses a request that the bucket could never pay for.
+func (w *Weighted) Check(_ context.Context, r Request) error {
+	err := ValidateBucket(w.Rate, w.Burst)
+	if tokens := r.Cost.Tokens(); err == nil && tokens > w.Burst {
+		err = fmt.Errorf("retry: a cost of %d exceeds the burst of %d, and can never be paid", tokens, w.Burst)
+	}
+	if err != nil {
+		return neterr.Reword(ErrUnretryable, err.Error())
+	}
+	return nil
+}
 
 // Wait implements [Gate]. Waiters are served in order of arrival.
 func (w *Weighted) Wait(ctx context.Context, r Request) (*Payment, error) {

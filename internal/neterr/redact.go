@@ -1,6 +1,7 @@
 package neterr
 
 import (
+	"errors"
 	"net/url"
 	"strings"
 )
@@ -12,9 +13,9 @@ func WithoutURL(err error) error {
 		switch text := urlErr.Err.Error(); {
 		case urlErr.Op == "parse": // its cause quotes the piece that it could not read
 			reason, _, _ := strings.Cut(text, `"`)
-			return redacted{text: "retry: invalid URL: " + strings.TrimSpace(reason)}
+			return errors.New("retry: invalid URL: " + strings.TrimSpace(reason))
 		case strings.HasPrefix(text, "failed to parse Location header"):
-			return redacted{text: "retry: redirect to an invalid URL"}
+			return errors.New("retry: redirect to an invalid URL")
 		}
 		return WithoutURL(urlErr.Err)
 	}
@@ -28,15 +29,17 @@ func WithoutURL(err error) error {
 		}
 		return false
 	})
-	return redacted{text, err}
+	return Reword(err, text)
 }
 
-// A redacted is an error whose text was replaced.
-type redacted struct {
+// Reword returns an error that wraps err, but has text as its whole message.
+func Reword(err error, text string) error { return &reworded{text, err} }
+
+type reworded struct {
 	text string
 	err  error
 }
 
-func (r redacted) Error() string { return r.text }
-func (r redacted) Unwrap() error { return r.err }
-func (r redacted) Timeout() bool { return Timeout(r.err) }
+func (r *reworded) Error() string { return r.text }
+func (r *reworded) Unwrap() error { return r.err }
+func (r *reworded) Timeout() bool { return Timeout(r.err) }
