@@ -199,7 +199,7 @@ func (c *call) judgeError(ctx context.Context, err error) verdict {
 
 // judgeResponse says whether the latest response is worth retrying, if that is safe.
 func (c *call) judgeResponse(ctx context.Context) verdict {
-	resp, body := c.latest.resp, c.latest.Body()
+	resp := c.latest.resp
 	var view *http.Response // what the hooks see
 	if c.IsThrottle != nil || c.ShouldRetry != nil {
 		view = new(http.Response)
@@ -213,14 +213,14 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 	}
 	failure := resp.StatusCode >= http.StatusBadRequest
 	if c.IsThrottle != nil {
-		view.Body = body.Peek(failure)
+		view.Body = c.latest.Preview().Peek(failure)
 		if wait, ok := c.IsThrottle(view); ok {
 			v.throttle(wait)
 		}
 	}
 	transient := v.retry
 	if c.ShouldRetry != nil {
-		view.Body = body.Peek(failure)
+		view.Body = c.latest.Preview().Peek(failure)
 		note{transient: transient}.attach(view)
 		v.retry = c.ShouldRetry(c.req, view, nil)
 	}
@@ -237,10 +237,11 @@ const maxWriteCodeWait = 10 * time.Second
 // readCode returns the start of the latest response's body, if an error code can be there.
 // effectUnknown is whether a 429 stalled or broke before it could say that it was partly applied.
 func (c *call) readCode(ctx context.Context) (start []byte, effectUnknown bool) {
-	status, body := c.latest.resp.StatusCode, c.latest.Body()
+	status := c.latest.resp.StatusCode
 	if !header.MayHaveCode(status) {
 		return nil, false
 	}
+	body := c.latest.Preview()
 	start = body.Start(header.CodeBytes, clock.Left(ctx)/2)
 	if c.repeatable || status != http.StatusTooManyRequests || !header.Unfinished(start) {
 		return start, false
@@ -268,7 +269,7 @@ func (c *call) decideRetry(ctx context.Context, v *verdict) {
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
 		if a != nil && a.resp != nil {
-			fillBody(v.err, a.Body(), clock.Left(ctx)/2)
+			fillBody(v.err, a.Preview(), clock.Left(ctx)/2)
 		}
 		v.retry = retryIf(v.err)
 		v.settle()
@@ -276,7 +277,7 @@ func (c *call) decideRetry(ctx context.Context, v *verdict) {
 }
 
 // fillBody gives err, which is a response's StatusError, the start of that response's body.
-func fillBody(err error, body *wire.Body, wait time.Duration) {
+func fillBody(err error, body *wire.Preview, wait time.Duration) {
 	if status, ok := neterr.As[*StatusError](err); ok {
 		status.Body = body.Start(statusBodyBytes, wait)
 	}

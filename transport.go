@@ -140,10 +140,12 @@ type call struct {
 
 	retrier retrier
 
-	waiting    *attempt // being admitted
-	latest     *attempt // the last that was sent; earlier ones hold nothing but memory
-	uncertain  *attempt // the first of a write that failed, but may have had an effect
-	handedOver bool     // latest's response is the caller's to close
+	waiting      *attempt // being admitted
+	latest       *attempt // the last that was sent; earlier ones hold nothing but memory
+	uncertain    *attempt // the first of a write that failed, but may have had an effect
+	uncertainErr error    // how that one failed
+	throttled    bool     // the latest failure was a refusal for rate
+	handedOver   bool     // latest's response is the caller's to close
 }
 
 // A route is where a call's attempts go, and how.
@@ -162,16 +164,11 @@ type attempt struct {
 	route route
 	tally tally // the call's, kept for a body that may be resumed
 
-	paid                limit.Payments
-	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
+	pass *pass // nil if the call has no limits
 
 	// Once sent, it has one of these.
 	resp *http.Response
 	err  error
-
-	// These come from the verdict, if that asked for a retry.
-	failure   error
-	throttled bool
 
 	innerDecided atomic.Bool // the Transport further in retried the request, or would not send it
 }
@@ -201,8 +198,8 @@ func (c *call) nest() {
 		return
 	}
 	outer.Delegate()
-	if outer.leaveGate != nil {
-		outer.leaveGate() // our own attempts take it, after our waits
+	if outer.pass != nil && outer.pass.leaveGate != nil {
+		outer.pass.leaveGate() // our own attempts take it, after our waits
 	}
 	c.outer = outer
 	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
@@ -316,32 +313,32 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 	if err := limiters.Check(ctx, request); err != nil {
 		return err
 	}
+	a.pass = new(pass)
 	for {
 		if err := pace.admit(ctx, startBy); err != nil {
 			return err
 		}
-		if err := c.awaitLimits(ctx, a, limiters, startBy); err != nil {
+		if err := c.awaitLimits(ctx, a.pass, limiters, startBy); err != nil {
 			return err
 		}
 		if pace.leave() {
 			break
 		}
-		a.release() // the pace changed meanwhile, so it queues again
-		a.paid.Refund()
+		a.pass.giveBack() // the pace changed meanwhile, so it queues again
 	}
 	if err := limiters.Charge(ctx, request); err != nil {
 		return err
 	}
-	if a.freeSlot != nil || a.leaveGate != nil {
-		stop := context.AfterFunc(c.req.Context(), a.release) // a cancelled caller may never close the body
-		a.OnEnd = func() { stop(); a.release() }
+	if p := a.pass; p.freeSlot != nil || p.leaveGate != nil {
+		stop := context.AfterFunc(c.req.Context(), p.release) // a cancelled caller may never close the body
+		a.OnEnd = func() { stop(); p.release() }
 	}
 	return nil
 }
 
 // awaitLimits waits for a slot, a Client's gate and the limiters, until startBy if that is
 // not zero. The limiters come last: tokens earned during another wait would leave in a burst.
-func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan, startBy time.Duration) (err error) {
+func (c *call) awaitLimits(ctx context.Context, p *pass, limiters limit.Plan, startBy time.Duration) (err error) {
 	c.retrier.pace.count(waiting, 1)
 	defer c.retrier.pace.count(waiting, -1)
 	endsFirst := startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
@@ -352,13 +349,13 @@ func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan,
 	}
 	request := c.limitRequest()
 	if c.MaxInFlight > 0 {
-		a.freeSlot, err = c.inFlight.Acquire(ctx, request.Key, c.MaxInFlight)
+		p.freeSlot, err = c.inFlight.Acquire(ctx, request.Key, c.MaxInFlight)
 	}
 	if err == nil && c.fetch != nil && c.fetch.gate != nil {
-		a.leaveGate, err = c.fetch.gate(ctx)
+		p.leaveGate, err = c.fetch.gate(ctx)
 	}
 	if err == nil {
-		a.paid, err = limiters.Wait(ctx, request)
+		p.paid, err = limiters.Wait(ctx, request)
 	}
 	if endsFirst && errors.Is(err, context.DeadlineExceeded) {
 		return errMaxElapsed
@@ -366,20 +363,33 @@ func (c *call) awaitLimits(ctx context.Context, a *attempt, limiters limit.Plan,
 	return err
 }
 
-// release frees the attempt's slot, and its place in a Client's gate.
-func (a *attempt) release() {
-	if a.freeSlot != nil {
-		a.freeSlot()
+// A pass is what an attempt has taken from the user's limits.
+type pass struct {
+	paid                limit.Payments
+	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
+}
+
+// release frees the slot, and the place in a Client's gate.
+func (p *pass) release() {
+	if p.freeSlot != nil {
+		p.freeSlot()
 	}
-	if a.leaveGate != nil {
-		a.leaveGate()
+	if p.leaveGate != nil {
+		p.leaveGate()
+	}
+}
+
+// giveBack returns all of a pass that will not be used. It does nothing to a nil pass.
+func (p *pass) giveBack() {
+	if p != nil {
+		p.release()
+		p.paid.Refund()
 	}
 }
 
 // abandon releases an attempt that will not be sent.
 func (a *attempt) abandon() {
-	a.paid.Refund()
-	a.release()
+	a.pass.giveBack()
 	a.Close()
 }
 
@@ -420,8 +430,8 @@ func (a *attempt) send() {
 // report gives the verdict to the pacer and the limiters. It returns whether the attempt
 // is excused from the count.
 func (c *call) report(ctx context.Context, v *verdict) (excused bool) {
-	if v.refund {
-		c.latest.paid.Refund()
+	if v.refund && c.latest.pass != nil {
+		c.latest.pass.paid.Refund()
 	}
 	advice := c.retrier.pace.report(v)
 	if advice.hold > 0 && advice.hold <= c.retrier.policy.MaxRetryAfter {
@@ -463,14 +473,12 @@ func (c *call) readBody() (broke bool) {
 func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
 	delay, reason := c.retrier.next(ctx, v, excused)
 	from := clock.Now()
-	if a := c.latest; a != nil {
-		a.failure, a.throttled = v.err, v.outcome == throttled
-		if reason == nil {
-			c.park(ctx, v, delay)
-		}
-	}
+	c.throttled = v.outcome == throttled
 	if reason != nil {
 		return reason
+	}
+	if c.latest != nil {
+		c.park(ctx, v, delay)
 	}
 	return c.retrier.backOff(ctx, from, delay)
 }
@@ -480,12 +488,12 @@ func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
 func (c *call) park(ctx context.Context, v *verdict, delay time.Duration) {
 	a := c.latest
 	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
-		c.uncertain = a
+		c.uncertain, c.uncertainErr = a, v.err
 	}
 	if a.resp != nil {
 		const shortest = wire.MaxWait / 4 // a body can trail its headers by a round trip
-		a.Body().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
-		fillBody(v.err, a.Body(), 0)
+		a.Preview().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
+		fillBody(v.err, a.Preview(), 0)
 	}
 }
 
@@ -498,7 +506,7 @@ func (c *call) giveUp(ctx context.Context, reason error) (*http.Response, error)
 		return nil, err
 	}
 	why, _ := neterr.As[*stopped](err)
-	note{transient: IsTransient(a.failure), throttled: a.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(a.resp)
+	note{transient: IsTransient(c.retrier.last), throttled: c.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(a.resp)
 	return c.handOver()
 }
 
@@ -507,7 +515,7 @@ var errUncertain = exhausted("the resend failed a precondition, perhaps because 
 // giveUpUncertain ends the call with the failure that left its effect open.
 func (c *call) giveUpUncertain(ctx context.Context) (*http.Response, error) {
 	c.latest.Close()
-	c.latest, c.retrier.last = c.uncertain, c.uncertain.failure
+	c.latest, c.retrier.last = c.uncertain, c.uncertainErr
 	return c.giveUp(ctx, errUncertain)
 }
 
@@ -516,7 +524,7 @@ func (c *call) handOver() (*http.Response, error) {
 	a := c.latest
 	if a.resp != nil {
 		if c.fetch != nil && a.resp.StatusCode >= http.StatusMultipleChoices {
-			a.Body().Park(wire.MaxWait) // http.Client would wait without end for a redirect's body
+			a.Preview().Park(wire.MaxWait) // http.Client would wait without end for a redirect's body
 		}
 		c.handedOver = true
 	}

@@ -71,23 +71,25 @@ var verdictHeaders = []string{
 // 403 is about permission, even when it spent the last of a quota.
 var only429Headers = []string{"X-Ratelimit-Bucket"} // Discord: discord-api-docs, "Rate Limits"
 
-// announcingHeaders are those without which a response states no delay and no quota.
-var announcingHeaders = func() map[string]bool {
-	names := map[string]bool{ietfState: true}
+// announcingLengths has, for each first letter, a bit for the length of each header
+// without which a response states no delay and no quota.
+var announcingLengths = func() (lengths [256]uint64) {
+	add := func(name string) { lengths[name[0]] |= 1 << len(name) }
+	add(ietfState)
 	for _, h := range delayHeaders {
-		names[h.name] = true
+		add(h.name)
 	}
 	for _, d := range dialects {
-		names[d.remaining] = true
+		add(d.remaining)
 	}
-	return names
+	return lengths
 }()
 
-// announcesLimits reports whether h is worth reading. Most responses have fewer
+// mayAnnounceLimits reports whether h is worth reading. Most responses have fewer
 // headers than the tables have rows, so this is the cheap way to find that out.
-func announcesLimits(h http.Header) bool {
+func mayAnnounceLimits(h http.Header) bool {
 	for name := range h {
-		if announcingHeaders[name] {
+		if name != "" && announcingLengths[name[0]]&(1<<len(name)) != 0 {
 			return true
 		}
 	}

@@ -65,7 +65,7 @@ func (s *Signal) Wait() time.Duration {
 // time in a response that has no Date.
 func Parse(status int, h http.Header, now func() time.Time) Signal {
 	r := reader{h: h, now: now, signal: Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}}
-	if announcesLimits(h) {
+	if mayAnnounceLimits(h) {
 		r.signal.Delay = r.delay()
 		// The quotas in a cached response are out of date.
 		if r.age() == 0 {

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/neterr"
@@ -39,7 +40,7 @@ type Reader struct {
 	fetcher Fetcher
 	request *http.Request
 	version version
-	date    string // of the first response
+	date    string // of the first response, if the validator is a date; otherwise empty
 
 	// These are offsets in the whole representation.
 	next       int64 // of the next byte to read
@@ -48,33 +49,33 @@ type Reader struct {
 	progressAt int64 // next, when progress was last reported
 
 	part    io.Reader // the current response's bytes
+	err     error     // how part ended
 	resumed bool      // part is not the first
-	partErr error     // how part ended
-	err     error     // how the whole body ended
+	ended   bool      // part is the last, so err is how the whole body ended
 
-	mu     sync.Mutex
-	body   io.Closer       // of the current response
-	ctx    context.Context // nil until the first break
-	cancel context.CancelFunc
-	closed bool
+	closed atomic.Bool
+	mu     sync.Mutex         // guards the two below
+	body   io.Closer          // of the current response
+	cancel context.CancelFunc // of its request; nil for the first
 }
 
 // A version is what must be the same in all parts of a body.
 type version struct {
-	etag     string
-	modified string // empty if there is an etag
-	encoding string
+	validator string // the ETag, or else Last-Modified
+	encoding  string
 }
 
-func versionOf(h http.Header) version {
-	v := version{etag: field(h, "Etag")}
-	if v.etag == "" { // a date may stand in only for a missing tag: RFC 9110 §13.1.5
-		v.modified = field(h, "Last-Modified")
+// versionOf returns h's version, and whether its validator is a date.
+func versionOf(h http.Header) (v version, byDate bool) {
+	v.validator = field(h, "Etag")
+	byDate = v.validator == "" // a date may stand in only for a missing tag: RFC 9110 §13.1.5
+	if byDate {
+		v.validator = field(h, "Last-Modified")
 	}
-	if v != (version{}) {
+	if v.validator != "" {
 		v.encoding = field(h, "Content-Encoding")
 	}
-	return v
+	return v, byDate
 }
 
 // field returns all the lines of a header as one. name must be canonical.
@@ -88,8 +89,12 @@ func New(req *http.Request, resp *http.Response, f Fetcher) *Reader {
 	if !plainGet || resp.Body == http.NoBody || resp.Uncompressed || len(resp.Trailer) > 0 {
 		return nil
 	}
-	v := versionOf(resp.Header)
-	if v == (version{}) {
+	v, byDate := versionOf(resp.Header)
+	var date string
+	if byDate && v.validator != "" {
+		date = field(resp.Header, "Date")
+	}
+	if weak := strings.HasPrefix(v.validator, "W/") || strings.HasPrefix(v.validator, "w/"); weak || byDate && date == "" {
 		return nil
 	}
 	next, end, total, ok := int64(0), int64(unknown), int64(unknown), resp.StatusCode == http.StatusOK
@@ -104,20 +109,21 @@ func New(req *http.Request, resp *http.Response, f Fetcher) *Reader {
 		return nil
 	}
 	return &Reader{
-		fetcher: f, request: req, version: v, date: field(resp.Header, "Date"),
+		fetcher: f, request: req, version: v, date: date,
 		next: next, end: end, total: total, progressAt: next, part: resp.Body, body: resp.Body,
 	}
 }
 
 func (r *Reader) Read(p []byte) (n int, _ error) {
-	for r.err == nil {
-		if r.partErr != nil {
-			r.err = r.nextPart(r.partErr)
+	for !r.ended {
+		if r.err != nil {
+			r.err = r.nextPart(r.err)
+			r.ended = r.err != nil
 			continue
 		}
-		n, r.partErr = r.part.Read(p)
+		n, r.err = r.part.Read(p)
 		r.next += int64(n)
-		if n > 0 || r.partErr == nil {
+		if n > 0 || r.err == nil {
 			return n, nil
 		}
 	}
@@ -130,18 +136,18 @@ func (r *Reader) nextPart(cause error) error {
 	if cause == io.EOF && !r.resumed { //nolint:errorlint // only a bare EOF is the end of a body
 		return io.EOF
 	}
-	_ = r.body.Close()
+	_ = r.closePart()
 	switch complete := r.next == r.end; {
 	case complete && neterr.Broken(neterr.FromConnection(cause)):
 		return io.EOF // nothing is missing
 	case cause == io.EOF: //nolint:errorlint // as above
 		cause = io.ErrUnexpectedEOF // the server gave less than we asked for
-	case r.end != unknown && r.next >= r.end || r.validator() == "":
+	case r.end != unknown && r.next >= r.end || !r.strong():
 		return cause
 	}
 
-	ctx := r.restContext()
-	if ctx == nil {
+	ctx, cancel := context.WithCancel(r.request.Context())
+	if !r.hold(http.NoBody, cancel) {
 		return cause
 	}
 	progressed := r.next-r.progressAt >= MinProgress
@@ -152,27 +158,18 @@ func (r *Reader) nextPart(cause error) error {
 	if err != nil {
 		return err
 	}
-	if !r.adopt(resp.Body) || !r.accept(resp) {
-		_ = resp.Body.Close()
+	if !r.hold(resp.Body, cancel) || !r.accept(resp) {
+		_ = r.closePart()
 		return cause
 	}
 	return nil
 }
 
-// validator returns the value for If-Range, or "" if the version has no strong one.
-func (r *Reader) validator() string {
-	if etag := r.version.etag; etag != "" {
-		if strings.HasPrefix(strings.ToUpper(etag), "W/") {
-			return ""
-		}
-		return etag
-	}
-	modified, modifiedErr := http.ParseTime(r.version.modified)
+// strong reports whether the validator is fit for If-Range. New has left out weak tags.
+func (r *Reader) strong() bool {
+	modified, modifiedErr := http.ParseTime(r.version.validator)
 	date, dateErr := http.ParseTime(r.date)
-	if modifiedErr != nil || dateErr != nil || date.Sub(modified) < minAge {
-		return ""
-	}
-	return r.version.modified
+	return r.date == "" || modifiedErr == nil && dateErr == nil && date.Sub(modified) >= minAge
 }
 
 func (r *Reader) requestForRest(ctx context.Context) *http.Request {
@@ -185,14 +182,14 @@ func (r *Reader) requestForRest(ctx context.Context) *http.Request {
 		last = strconv.FormatInt(r.end-1, 10)
 	}
 	rest.Header.Set("Range", fmt.Sprintf("bytes=%d-%s", r.next, last))
-	rest.Header.Set("If-Range", r.validator())
+	rest.Header.Set("If-Range", r.version.validator)
 	return rest
 }
 
 // accept makes resp the current part, if it continues the same version at the next byte.
 func (r *Reader) accept(resp *http.Response) bool {
 	first, end, total, ok := contentRange(resp)
-	if !ok || first != r.next || resp.Uncompressed || versionOf(resp.Header) != r.version {
+	if v, _ := versionOf(resp.Header); !ok || first != r.next || resp.Uncompressed || v != r.version {
 		return false
 	}
 	if r.end == unknown {
@@ -201,7 +198,7 @@ func (r *Reader) accept(resp *http.Response) bool {
 	if r.end == unknown || r.total != unknown && total != r.total {
 		return false
 	}
-	r.part, r.partErr, r.resumed = io.LimitReader(resp.Body, min(end, r.end)-first), nil, true
+	r.part, r.err, r.resumed = io.LimitReader(resp.Body, min(end, r.end)-first), nil, true
 	return true
 }
 
@@ -225,36 +222,32 @@ func contentRange(resp *http.Response) (first, end, total int64, ok bool) {
 	return first, end, total, first < end && (total == unknown || end <= total) && (resp.ContentLength <= 0 || resp.ContentLength == end-first)
 }
 
-// adopt makes body what Close is to close, and reports false if Close came first.
-func (r *Reader) adopt(body io.Closer) bool {
+// hold gives Close the body and the cancel of a request for the rest. If Close came
+// first, it calls cancel and reports false.
+func (r *Reader) hold(body io.Closer, cancel context.CancelFunc) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.body = body
-	return !r.closed
+	r.body, r.cancel = body, cancel
+	closed := r.closed.Load()
+	if closed {
+		cancel()
+	}
+	return !closed
 }
 
-// restContext returns the context of all requests for the rest, which Close cancels.
-// It returns nil after Close.
-func (r *Reader) restContext() context.Context {
+// closePart closes the current response, and ends any request or wait for the next.
+func (r *Reader) closePart() error {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.closed {
-		return nil
-	}
-	if r.ctx == nil {
-		r.ctx, r.cancel = context.WithCancel(r.request.Context())
-	}
-	return r.ctx
-}
-
-// Close closes the current response, and ends any request or wait for the next.
-func (r *Reader) Close() error {
-	r.mu.Lock()
-	r.closed = true
 	body, cancel := r.body, r.cancel
 	r.mu.Unlock()
 	if cancel != nil {
 		defer cancel()
 	}
 	return body.Close()
+}
+
+// Close closes the current response, and asks for no more.
+func (r *Reader) Close() error {
+	r.closed.Store(true)
+	return r.closePart()
 }

@@ -48,28 +48,28 @@ type Attempt struct {
 
 	delegated atomic.Bool
 	ended     atomic.Bool
-	body      Body
+	body      body
 }
 
 // Prepare readies the attempt to send req, which it leaves unchanged, with the next
-// reader of body. self is the context to send with: the Attempt, or a type that embeds it.
-func (a *Attempt) Prepare(self context.Context, req *http.Request, body *replay.Body, o Options) (err error) {
+// reader of content. self is the context to send with: the Attempt, or a type that embeds it.
+func (a *Attempt) Prepare(self context.Context, req *http.Request, content *replay.Body, o Options) (err error) {
 	a.request, a.parent, a.options = req, req.Context(), o
-	to := originOf(o.Base, req)
-	a.mayUseHTTP2 = !to.onlyHTTP1(req)
+	own, isOwn := o.Base.(*http.Transport)
+	a.mayUseHTTP2 = !isOwn || req.URL.Scheme != "http" || own.Protocols != nil && own.Protocols.UnencryptedHTTP2()
 	a.watched = !o.Repeatable || o.Keyed || a.mayUseHTTP2 && resendsAfterProtocolError
 	// Closing the body of net/http's own response frees all that the request held.
 	// Any other transport may be relying on the context for that.
-	a.cancellable = to.base == nil || a.watched || o.Abortable || o.Timeout > 0 || o.Stall > 0
+	a.cancellable = !isOwn || a.watched || o.Abortable || o.Timeout > 0 || o.Stall > 0
 	hasBody := req.Body != nil && req.Body != http.NoBody
 	if !a.cancellable && !hasBody {
 		return nil // a copy would be no different
 	}
 	req = req.WithContext(self)
-	if req.Body, req.GetBody, err = body.Open(); err != nil {
+	if req.Body, req.GetBody, err = content.Open(); err != nil {
 		return err
 	}
-	if hasBody && (o.Stall > 0 || !o.Repeatable && to.base == nil) {
+	if hasBody && (o.Stall > 0 || !o.Repeatable && !isOwn) {
 		a.upload = follow(req)
 	}
 	if o.Abortable {
@@ -82,11 +82,11 @@ func (a *Attempt) Prepare(self context.Context, req *http.Request, body *replay.
 	return nil
 }
 
-// Send makes the attempt. The body of its response is the Attempt's Body.
+// Send makes the attempt. The attempt ends with the body of its response.
 func (a *Attempt) Send() (*http.Response, error) {
 	req := a.request
 	a.request = nil // its body is now the inner transport's to close
-	timeout, stall := a.newWatchdog(a.options.Timeout, false), a.newWatchdog(a.options.Stall, true)
+	timeout, stall := a.newWatchdog(a.options.Timeout, untilHeaders), a.newWatchdog(a.options.Stall, silenceBeforeHeaders)
 	if a.upload != nil {
 		a.upload.stall = stall
 	}

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -25,26 +26,16 @@ var (
 	errPeekTime = fmt.Errorf("retry: a hook may wait at most %v for a failed response", MaxWait)
 )
 
-// A Body is a response's body, whose start may have been read ahead. Its end, or
-// closing it, ends the attempt. Only Close may be called during another method.
-type Body struct {
+// A body is a response's body. Its end, or closing it, ends the attempt. Close may be
+// called during Read.
+type body struct {
 	attempt *Attempt
 	source  io.ReadCloser
-	stall   atomic.Pointer[watchdog] // times each read of source; may be nil
+	stall   *watchdog // times each read of source; may be nil
+	preview *Preview  // nil unless somebody has looked ahead
 
-	ahead   []byte        // read from source, but not yet by the caller
-	err     error         // what follows ahead, once source has ended
-	pending chan chunk    // the result of a read of source that nobody has collected yet
-	waited  time.Duration // for reads ahead
-
-	inBackground atomic.Bool // a read ahead is under way
+	inBackground atomic.Bool // the Preview is reading source
 	closed       atomic.Bool
-}
-
-// A chunk is the result of one read.
-type chunk struct {
-	data []byte
-	err  error
 }
 
 // adopt ties the attempt's end to resp's body.
@@ -52,46 +43,26 @@ func (a *Attempt) adopt(resp *http.Response) {
 	b := &a.body
 	b.attempt, b.source = a, resp.Body
 	if resp.Body == nil || resp.Body == http.NoBody {
-		resp.Body, b.source, b.err = http.NoBody, http.NoBody, io.EOF
+		resp.Body, b.source = http.NoBody, http.NoBody
 		a.end()
 	} else if w, ok := resp.Body.(io.Writer); ok && resp.StatusCode < http.StatusOK {
 		resp.Body = upgraded{b, w} // it may be silent for as long as its two ends like
 	} else {
-		resp.Body = b
-		b.stall.Store(a.newWatchdog(a.options.Stall, true))
+		resp.Body, b.stall = b, a.newWatchdog(a.options.Stall, silenceInBody)
 	}
 }
 
-// Body returns the body of the response that Send returned.
-func (a *Attempt) Body() *Body { return &a.body }
-
-// NewBody returns the body of any response as a Body.
-func NewBody(body io.ReadCloser) *Body {
-	a := new(Attempt)
-	a.adopt(&http.Response{StatusCode: http.StatusOK, Body: body})
-	return &a.body
-}
-
-func (b *Body) Read(p []byte) (int, error) {
-	if len(b.ahead) == 0 && b.pending != nil {
-		b.collect(<-b.pending)
-	}
-	if len(b.ahead) > 0 {
-		n := copy(p, b.ahead)
-		b.ahead = b.ahead[n:]
-		return n, nil
-	}
-	if b.err != nil {
-		return 0, b.err
+func (b *body) Read(p []byte) (int, error) {
+	if b.preview != nil {
+		return b.preview.Read(p)
 	}
 	return b.readSource(p)
 }
 
-func (b *Body) readSource(p []byte) (int, error) {
-	stall := b.stall.Load()
-	stall.start()
+func (b *body) readSource(p []byte) (int, error) {
+	b.stall.start()
 	n, err := b.source.Read(p)
-	stalled := stall.pause()
+	stalled := b.stall.pause()
 	if err == nil {
 		return n, nil
 	}
@@ -103,7 +74,7 @@ func (b *Body) readSource(p []byte) (int, error) {
 }
 
 // Close frees the connection. What was read ahead stays readable.
-func (b *Body) Close() error {
+func (b *body) Close() error {
 	defer b.attempt.end()
 	if b.inBackground.Load() {
 		b.interrupt()
@@ -116,94 +87,138 @@ func (b *Body) Close() error {
 
 // interrupt closes source under a read that is blocked. It does not wait, since some
 // bodies make Close wait for that read, which the attempt's end will then break off.
-func (b *Body) interrupt() {
+func (b *body) interrupt() {
 	if !b.closed.Swap(true) {
 		go b.source.Close()
 	}
 }
 
+// A Preview looks ahead in a body, and keeps what it reads for the body's own reader.
+// It is not safe for concurrent use.
+type Preview struct {
+	body    *body
+	ahead   []byte        // read from the source, but not yet by the caller
+	err     error         // what follows ahead, once the source has ended
+	pending chan chunk    // the result of a read of the source that nobody has collected yet
+	waited  time.Duration // for reads ahead
+}
+
+// A chunk is the result of one read.
+type chunk struct {
+	data []byte
+	err  error
+}
+
+// Preview returns that of the response that Send returned. Use it before the body is handed on.
+func (a *Attempt) Preview() *Preview {
+	if a.body.preview == nil {
+		a.body.preview = &Preview{body: &a.body}
+	}
+	return a.body.preview
+}
+
+// NewPreview takes over the body of any response.
+func NewPreview(body io.ReadCloser) *Preview {
+	a := new(Attempt)
+	a.adopt(&http.Response{StatusCode: http.StatusOK, Body: body})
+	return a.Preview()
+}
+
+// Read consumes the body, beginning with what was read ahead.
+func (v *Preview) Read(p []byte) (int, error) {
+	if len(v.ahead) == 0 && v.pending != nil {
+		v.collect(<-v.pending)
+	}
+	if len(v.ahead) > 0 {
+		n := copy(p, v.ahead)
+		v.ahead = v.ahead[n:]
+		return n, nil
+	}
+	if v.err != nil {
+		return 0, v.err
+	}
+	return v.body.readSource(p)
+}
+
 // readAhead reads until n bytes are ahead, the body ends or wait is over. A read that
 // is still blocked then goes on in the background, so no byte is lost.
-func (b *Body) readAhead(n int, wait time.Duration) {
-	if wait <= 0 || len(b.ahead) >= n || b.err != nil {
+func (v *Preview) readAhead(n int, wait time.Duration) {
+	if v.body.source == http.NoBody {
+		v.err = io.EOF
+	}
+	if wait <= 0 || len(v.ahead) >= n || v.err != nil {
 		return
 	}
-	began, timer := time.Now(), time.NewTimer(wait)
-	defer func() {
-		timer.Stop()
-		b.waited += time.Since(began)
-	}()
-	for len(b.ahead) < n && b.err == nil {
-		if b.pending == nil {
-			b.pending = make(chan chunk, 1)
-			b.inBackground.Store(true)
-			go b.readChunk(make([]byte, min(max(len(b.ahead), 4<<10), MaxKept+1-len(b.ahead))), b.pending)
+	began, limit := time.Now(), time.After(wait)
+	defer func() { v.waited += time.Since(began) }()
+	for len(v.ahead) < n && v.err == nil {
+		if v.pending == nil {
+			v.pending = make(chan chunk, 1)
+			v.body.inBackground.Store(true)
+			go v.readChunk(make([]byte, min(max(len(v.ahead), 4<<10), MaxKept+1-len(v.ahead))), v.pending)
 		}
 		select {
-		case c := <-b.pending:
-			b.collect(c)
-		case <-timer.C:
+		case c := <-v.pending:
+			v.collect(c)
+		case <-limit:
 			return
 		}
 	}
 }
 
-func (b *Body) readChunk(buffer []byte, result chan<- chunk) {
-	n, err := b.readSource(buffer)
-	b.inBackground.Store(false)
+func (v *Preview) readChunk(buffer []byte, result chan<- chunk) {
+	n, err := v.body.readSource(buffer)
+	v.body.inBackground.Store(false)
 	result <- chunk{buffer[:n], err}
 }
 
-func (b *Body) collect(c chunk) {
-	b.ahead, b.err, b.pending = append(b.ahead, c.data...), c.err, nil
+func (v *Preview) collect(c chunk) {
+	v.ahead, v.err, v.pending = append(v.ahead, c.data...), c.err, nil
 }
 
 // Start returns a copy of the first n bytes, or of as many as arrive within wait and
 // what is left of MaxWait. It consumes nothing, and never cuts the body short.
-func (b *Body) Start(n int, wait time.Duration) []byte {
-	b.readAhead(n, min(wait, MaxWait-b.waited))
-	return bytes.Clone(b.ahead[:min(n, len(b.ahead))])
+func (v *Preview) Start(n int, wait time.Duration) []byte {
+	v.readAhead(n, min(wait, MaxWait-v.waited))
+	return bytes.Clone(v.ahead[:min(n, len(v.ahead))])
 }
 
 // Await waits for the first n bytes, even past MaxWait. It reports whether they have
 // arrived, or else the whole of a shorter body.
-func (b *Body) Await(n int, wait time.Duration) bool {
-	b.readAhead(n, wait)
-	return len(b.ahead) >= n || b.err == io.EOF //nolint:errorlint // only a bare EOF is the end of a body
+func (v *Preview) Await(n int, wait time.Duration) bool {
+	v.readAhead(n, wait)
+	return len(v.ahead) >= n || v.err == io.EOF //nolint:errorlint // only a bare EOF is the end of a body
 }
 
 // Park moves the body into memory and frees its connection. If it is longer than
 // MaxKept, or slower than wait or what is left of MaxWait, it then ends in an error.
-func (b *Body) Park(wait time.Duration) {
-	b.readAhead(MaxKept+1, min(wait, MaxWait-b.waited))
-	_ = b.Close()
-	if b.err == nil {
-		b.err, b.pending = errCutShort, nil
+func (v *Preview) Park(wait time.Duration) {
+	v.readAhead(MaxKept+1, min(wait, MaxWait-v.waited))
+	_ = v.body.Close()
+	if v.err == nil {
+		v.err, v.pending = errCutShort, nil
 	}
 }
 
 // Peek returns a view of the body's first MaxKept bytes that consumes nothing. If
 // bounded, its reads fail once MaxWait is used up.
-func (b *Body) Peek(bounded bool) io.ReadCloser {
+func (v *Preview) Peek(bounded bool) io.ReadCloser {
 	offset := 0
 	return io.NopCloser(readerFunc(func(p []byte) (int, error) {
 		if offset > MaxKept {
 			return 0, errPeekSize
 		}
+		wait := clock.Never
 		if bounded {
-			b.readAhead(offset+1, MaxWait-b.waited)
-		} else {
-			b.readAhead(offset+1, clock.Never)
+			wait = MaxWait - v.waited
 		}
-		n := copy(p, b.ahead[offset:])
+		v.readAhead(offset+1, wait)
+		n := copy(p, v.ahead[offset:])
 		offset += n
-		switch {
-		case n > 0 || len(p) == 0:
+		if n > 0 || len(p) == 0 {
 			return n, nil
-		case b.err != nil:
-			return 0, b.err
 		}
-		return 0, errPeekTime
+		return 0, cmp.Or(v.err, errPeekTime)
 	}))
 }
 
@@ -213,7 +228,7 @@ func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 
 // upgraded keeps the body of a 101 response writable.
 type upgraded struct {
-	*Body
+	*body
 	io.Writer
 }
 

@@ -32,18 +32,8 @@ const max1xx = 10_000
 
 // An origin is a host as one transport reaches it.
 type origin struct {
-	base *http.Transport // nil if the transport is not net/http's own
+	base *http.Transport
 	host string
-}
-
-func originOf(base http.RoundTripper, req *http.Request) origin {
-	own, _ := base.(*http.Transport)
-	return origin{own, req.URL.Host}
-}
-
-// onlyHTTP1 reports whether it is certain that req will not use HTTP/2.
-func (o origin) onlyHTTP1(req *http.Request) bool {
-	return o.base != nil && req.URL.Scheme == "http" && (o.base.Protocols == nil || !o.base.Protocols.UnencryptedHTTP2())
 }
 
 // spokeHTTP1 holds the hashes of origins whose last response was HTTP/1. It is only a
@@ -56,15 +46,15 @@ var (
 // roundTrip calls the inner transport. Only net/http's own is denied GetBody, since any
 // other may have a signer in it that needs it.
 func (a *Attempt) roundTrip(req *http.Request) (resp *http.Response, err error) {
-	to := originOf(a.options.Base, req)
-	if !resendsAfterProtocolError || to.base == nil || to.onlyHTTP1(req) {
+	own, isOwn := a.options.Base.(*http.Transport)
+	if !resendsAfterProtocolError || !isOwn || !a.mayUseHTTP2 {
 		return a.options.Base.RoundTrip(req)
 	}
-	hash := maphash.Comparable(originSeed, to)
+	hash := maphash.Comparable(originSeed, origin{own, req.URL.Host})
 	hint := &spokeHTTP1[hash%uint64(len(spokeHTTP1))]
 	// HTTP/1 needs GetBody to resend what it never wrote.
 	if a.options.Repeatable || req.GetBody == nil || hint.Load() == hash {
-		resp, err = to.base.RoundTrip(req)
+		resp, err = own.RoundTrip(req)
 	} else {
 		resp, err = a.withoutGetBody(*req)
 	}

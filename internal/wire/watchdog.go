@@ -14,12 +14,21 @@ func (timeout) Timeout() bool        { return true }
 func (timeout) Temporary() bool      { return true }
 func (timeout) Is(target error) bool { return target == context.DeadlineExceeded }
 
+// A span is what a watchdog times.
+type span uint8
+
+const (
+	untilHeaders span = iota
+	silenceBeforeHeaders
+	silenceInBody
+)
+
 // A watchdog aborts an attempt when it has run for its limit without a pause. The
 // methods of a nil watchdog do nothing.
 type watchdog struct {
 	attempt *Attempt
 	limit   time.Duration
-	silence bool // it times the server's silence, and not the whole attempt
+	times   span
 
 	mu             sync.Mutex
 	timer          *time.Timer
@@ -27,11 +36,11 @@ type watchdog struct {
 }
 
 // newWatchdog returns nil unless limit is positive.
-func (a *Attempt) newWatchdog(limit time.Duration, silence bool) *watchdog {
+func (a *Attempt) newWatchdog(limit time.Duration, times span) *watchdog {
 	if limit <= 0 {
 		return nil
 	}
-	return &watchdog{attempt: a, limit: limit, silence: silence}
+	return &watchdog{attempt: a, limit: limit, times: times}
 }
 
 // start begins the limit afresh.
@@ -69,17 +78,16 @@ func (w *watchdog) fire() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	a := w.attempt
-	readingBody := w == a.body.stall.Load()
-	if w.stopped || w.silence && !readingBody && a.Delegated() {
+	if w.stopped || w.times == silenceBeforeHeaders && a.Delegated() {
 		return
 	}
 	w.fired = true
-	if w.silence {
+	if w.times != untilHeaders {
 		a.Abort(timeout("retry: attempt timed out: the server was silent for " + w.limit.String()))
 	} else {
 		a.Abort(timeout("retry: attempt timed out after " + w.limit.String()))
 	}
-	if readingBody {
+	if w.times == silenceInBody {
 		a.body.interrupt()
 	}
 }

@@ -108,7 +108,7 @@ func TestLookingAheadLosesNothing(t *testing.T) {
 		const text = "the quick brown fox"
 		for seed := range uint64(300) {
 			gaps, rng := rand.New(rand.NewPCG(seed, 1)), rand.New(rand.NewPCG(seed, 2))
-			b := NewBody(drip(text, func() time.Duration { return time.Duration(gaps.IntN(300)) * time.Millisecond }))
+			b := NewPreview(drip(text, func() time.Duration { return time.Duration(gaps.IntN(300)) * time.Millisecond }))
 			start := time.Now()
 			for range rng.IntN(4) {
 				seen := b.Start(rng.IntN(30), time.Duration(rng.IntN(700))*time.Millisecond)
@@ -136,13 +136,13 @@ func TestParkKeepsWhatFits(t *testing.T) {
 			"the longest": {io.NopCloser(strings.NewReader(strings.Repeat("x", MaxKept))), MaxKept, nil},
 			"too long":    {io.NopCloser(strings.NewReader(strings.Repeat("x", 2*MaxKept))), MaxKept + 1, errCutShort},
 		} {
-			b := NewBody(c.source)
+			b := NewPreview(c.source)
 			b.Park(MaxWait)
 			if got, err := io.ReadAll(b); len(got) != c.kept || !errors.Is(err, c.err) {
 				t.Errorf("%s: kept %d bytes, then %v", name, len(got), err)
 			}
 		}
-		b := NewBody(drip("slow", every(400*time.Millisecond)))
+		b := NewPreview(drip("slow", every(400*time.Millisecond)))
 		b.Park(time.Hour)
 		if got, err := io.ReadAll(b); string(got) != "sl" || !errors.Is(err, io.ErrUnexpectedEOF) {
 			t.Errorf("kept %q, then %v", got, err)
@@ -155,7 +155,7 @@ func TestStallBreaksOffABodyThatIgnoresItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		silent, _ := io.Pipe()
 		a, _ := send(t, nil, Options{Base: answer(silent), Stall: time.Second})
-		if _, err := io.ReadAll(a.Body()); !os.IsTimeout(err) {
+		if _, err := io.ReadAll(&a.body); !os.IsTimeout(err) {
 			t.Errorf("got %v", err)
 		}
 	})
