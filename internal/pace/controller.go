@@ -33,7 +33,6 @@ type controller struct {
 	refusalTime time.Duration // how long a refusal takes to come back, smoothed
 	answerTime  time.Duration // the same for other answers
 	throttles   bool          // the latest refusal was Throttled, and not merely Busy
-	refusedLast bool          // the latest answer was a refusal
 
 	slowedAt clock.Instant // when it last began to slow attempts
 	next     clock.Instant // the earliest for the next attempt
@@ -83,6 +82,11 @@ func (c *controller) slowing() bool { return c.state > easing }
 // onTrial reports whether it has yet to be shown that 503s are a limit.
 func (c *controller) onTrial() bool { return !c.throttles && c.evidence.credit < convincing }
 
+// confirmed reports whether the last two measures of the limit agree.
+func (c *controller) confirmed() bool {
+	return max(c.base, c.previousBase) < agreement*min(c.base, c.previousBase)
+}
+
 // calm returns the length of the calm period in seconds.
 func (c *controller) calm() float64 {
 	rate, requests, closed := c.base, float64(shortestCalm), c.closedFor.Seconds()
@@ -92,7 +96,7 @@ func (c *controller) calm() float64 {
 	case capped:
 		rate /= max(c.answerTime, c.refusalTime).Seconds()
 	}
-	if max(c.base, c.previousBase) < agreement*min(c.base, c.previousBase) {
+	if c.confirmed() {
 		requests, closed = calmRequests, shortestCalm*closed
 	}
 	// A window shows whether a rate is too high only at its end, so the calm outlasts one.
@@ -181,7 +185,7 @@ func (c *controller) ease() {
 
 // accepted takes in the answer to an attempt that the limit let through.
 func (c *controller) accepted(t ticket, now clock.Instant) {
-	c.refusedLast, c.answerTime = false, smooth(c.answerTime, now.Sub(t.sent))
+	c.evidence.run, c.answerTime = 0, smooth(c.answerTime, now.Sub(t.sent))
 	if !c.slowing() || t.sent <= c.slowedAt {
 		c.evidence.sentFast(0)
 	} else if !t.forced {
@@ -242,18 +246,20 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 	case !slowed:
 		e.sentFast(1)
 		if !c.slowing() && e.excess >= convincing*(3-2*one(c.throttles)) {
-			c.state, c.slowedAt, c.previousBase, e.credit = capped, now, 0, 0
+			c.state, c.slowedAt, c.previousBase = capped, now, 0
+			e.credit = one(c.throttles) * maxCredit / 2
 		}
-		e.grant(c.throttles)
-	case c.state == blocked && c.throttles: // noise seldom refuses three in a row
-		e.credit = max(e.credit, 1)
 	case !t.forced && c.state != capped && t.sent > c.slowedAt.Add(c.refusalTime): // the first measure takes a round trip
 		// A run of refusals is one event, but a 503 on trial gets no such benefit.
 		e.slowed.refused++
-		e.credit -= one(!c.refusedLast || c.onTrial())
+		e.credit -= one(e.run == 0 || c.onTrial())
 	}
-	c.refusedLast = true
-	if !c.throttles && e.fastShare() < 0.75 {
+	// Noise seldom refuses many in a row.
+	e.run++
+	if byChance := convincing * (3 - 2*one(c.throttles)); e.run > byChance {
+		e.credit = max(e.credit, min(e.run-byChance, maxCredit))
+	}
+	if !c.throttles {
 		c.dismissNoise()
 	}
 }

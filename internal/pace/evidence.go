@@ -7,6 +7,7 @@ type evidence struct {
 	fast, slowed tally
 	excess       float64 // refusals at full speed, beyond the tolerated share
 	credit       float64 // how many more times slowed attempts may be refused before it is noise
+	run          float64 // refusals in a row
 	noise        float64 // the share of refusals that slowing down did not cure; it fades
 }
 
@@ -47,13 +48,6 @@ func (e *evidence) sentFast(refused float64) {
 // fastShare returns the share that was refused at full speed. The few refusals that
 // started the pacing are left out, since chance brings such a run sooner or later.
 func (e *evidence) fastShare() float64 { return e.fast.share(convincing) }
-
-// grant gives the credit that the refusals at full speed deserve. Noise seldom refuses
-// much more than half, so a flood of 503s is believed as a 429 is.
-func (e *evidence) grant(throttled bool) {
-	odds := e.fastShare() / (1 - e.fastShare())
-	e.credit = max(e.credit, min(one(throttled)*maxCredit/2+max(0, odds-1.5), maxCredit))
-}
 
 // servedSlowly takes in the success of a slowed attempt.
 func (e *evidence) servedSlowly() {

@@ -47,6 +47,9 @@ func (p *Pacer) Admit(ctx context.Context, c *Call, startBy clock.Instant) error
 	c.shard.mu.Lock()
 	defer c.shard.mu.Unlock()
 	w := waiter{Call: *c, ctx: ctx, now: readClock(), startBy: startBy}
+	if sc := c.shard.covering(&w.Call, limits); sc != nil && c.attempts == 0 && sc.pattern.Arrived(w.traits()) {
+		sc.requeue()
+	}
 	err := w.awaitHealth()
 	if err == nil {
 		err = w.awaitTurn()
@@ -89,7 +92,7 @@ func (p *Pacer) Leave(c *Call) bool {
 // A waiter is one attempt on its way through Admit. It holds the shard's lock, except
 // while it sleeps.
 type waiter struct {
-	Call // a copy, so that the caller's need not move to the heap
+	Call    // a copy, so that the caller's need not move to the heap
 	ctx     context.Context
 	now     clock.Instant
 	startBy clock.Instant
@@ -240,7 +243,7 @@ func (w *waiter) awaitTurn() error {
 		case max(turnAt, sc.backlogEnd) > latest:
 			// While calls come faster than the pace and cannot wait, they take what the
 			// server has, and waiting would gain the others nothing. So they count as queued.
-			sc.backlogEnd = min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now)))
+			sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
 			return w.jump(sc)
 		}
 		turn := w.queue(sc, min(latest, overloadedAt), func() clock.Instant {

@@ -26,6 +26,7 @@ type record struct {
 	guilt     float32 // the trouble that new values have had, less what they were spared
 	strangers float32 // attempts served since the last trouble, whose value was no member
 	last      uint32  // the latest value in trouble
+	recurs    bool    // a value in trouble has come back in a later call
 	run       uint8   // how often in a row it was, with other members served in between
 }
 
@@ -40,6 +41,8 @@ const (
 	// A trait opens once this many new values have been in trouble. A member leaves once
 	// it has been spared as many troubles that were its due.
 	widenAfter = 3
+	// Values that recur, such as tenants, can be bound one by one. So it takes more of them.
+	widenRecurringAfter = 9
 	// A value that is in trouble this often in a row, while other members are served,
 	// has a limit of its own.
 	narrowAfter = 6
@@ -145,7 +148,7 @@ func (p *Pattern) Troubled(v *Values, retry bool) (culprit Set) {
 		// One refusal may be a stray. It takes a second in a row to make a member.
 		s := p.accuse(v[i])
 		s.strikes++
-		if s.member() || p.open.has(i) {
+		if s.member() || r.guilt >= widenAfter {
 			s.strikes = widenAfter + 1
 		}
 		if r.last != v[i] {
@@ -177,18 +180,34 @@ func (p *Pattern) Spared(v *Values, proof bool) {
 			known.strikes = 0
 		}
 		if proof {
-			p.blame(i, -1)
+			p.blame(i, -widenAfter)
 		}
 	}
 }
 
+// Arrived takes in a call's first attempt. It reports whether that freed other requests,
+// by showing that a trait's values recur.
+func (p *Pattern) Arrived(v *Values) (freed bool) {
+	wasOpen := p.open
+	for i := range p.wild.all {
+		if p.find(v[i]).member() {
+			p.records[i].recurs = true
+			p.blame(i, 0)
+		}
+	}
+	return p.open != wasOpen
+}
+
 // blame changes the guilt of a trait's new values, which may open or close it.
 func (p *Pattern) blame(i int, change float32) {
-	r := &p.records[i]
-	r.guilt = min(max(r.guilt+change, -widenAfter/2.0), 2*widenAfter)
-	if r.guilt >= widenAfter {
+	r, opensAt := &p.records[i], float32(widenAfter)
+	if r.recurs {
+		opensAt = widenRecurringAfter
+	}
+	r.guilt = min(max(r.guilt+change, -1), widenRecurringAfter+widenAfter)
+	if r.guilt >= opensAt {
 		p.open |= 1 << i
-	} else if r.guilt <= widenAfter/2.0 {
+	} else if r.guilt <= opensAt-widenAfter/2.0 {
 		p.open &^= 1 << i
 	}
 }
