@@ -1,5 +1,6 @@
 // Batch starts a rate-limited, flaky API on loopback, and fetches the same items
-// from it with a plain client and with a retry.Transport that is told nothing.
+// from it with a plain client and with a retry.Transport that is told nothing. While
+// the Transport runs, a line shows what its Stats say.
 package main
 
 import (
@@ -23,20 +24,70 @@ const (
 	burst     = 10
 	failEvery = 25
 	latency   = 10 * time.Millisecond
+
+	eraseLine = "\r\x1b[K"
 )
 
-func main() { compare(os.Stdout, 400) }
+func main() {
+	info, err := os.Stdout.Stat()
+	compare(os.Stdout, err == nil && info.Mode()&os.ModeCharDevice != 0, 400)
+}
 
-func compare(w io.Writer, items int) (plain, retrying outcome) {
+func compare(w io.Writer, terminal bool, items int) (plain, retrying outcome) {
 	fmt.Fprintf(w, "The API admits %d requests a second, answers a bare 429 above that, and fails 1 in %d.\n", perSecond, failEvery)
 	fmt.Fprintf(w, "%d workers fetch %d items. Neither client knows the limit.\n\n", workers, items)
 
-	plain = run(&http.Client{}, items)
+	plain = run(&http.Client{}, items, new(atomic.Int64))
 	fmt.Fprintln(w, "plain client   ", plain)
 
-	retrying = run(&http.Client{Transport: &retry.Transport{}}, items)
+	transport := &retry.Transport{}
+	var fetched atomic.Int64
+	stop := showLive(w, terminal, func() string { return progress(fetched.Load(), items, transport.Stats()) })
+	retrying = run(&http.Client{Transport: transport}, items, &fetched)
+	stop()
 	fmt.Fprintln(w, "retry.Transport", retrying)
 	return plain, retrying
+}
+
+func progress(fetched int64, items int, stats retry.Stats) string {
+	pace := "no limit found"
+	if len(stats.Paces) > 0 {
+		switch busiest := stats.Paces[0]; busiest.Reason {
+		case "rate":
+			pace = fmt.Sprintf("learned %.0f a second", busiest.Rate)
+		case "concurrency":
+			pace = fmt.Sprintf("learned %d at a time", busiest.MaxInFlight)
+		default:
+			pace = "held: " + busiest.Reason
+		}
+	}
+	return fmt.Sprintf("  %3d of %d, %s, %d waiting, %d retries", fetched, items, pace, stats.Waiting, stats.Retries)
+}
+
+// showLive prints line until stop is called. A terminal gets one line that is redrawn and
+// at last erased, and a pipe or file gets a new line each second.
+func showLive(w io.Writer, terminal bool, line func() string) (stop func()) {
+	every, before, after := time.Second, "", "\n"
+	if terminal {
+		every, before, after = 100*time.Millisecond, eraseLine, ""
+	}
+	done := make(chan struct{})
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for tick := time.Tick(every); ; {
+			select {
+			case <-tick:
+				fmt.Fprint(w, before, line(), after)
+			case <-done:
+				fmt.Fprint(w, before)
+				return
+			}
+		}
+	})
+	return func() {
+		close(done)
+		wg.Wait()
+	}
 }
 
 // An api counts what it is sent.
@@ -66,15 +117,14 @@ func (o outcome) String() string {
 		o.fetched, o.lost, o.took.Seconds(), o.sent, o.refused)
 }
 
-// run fetches the items from an API of its own.
-func run(client *http.Client, items int) outcome {
+// run fetches the items from an API of its own, and counts them in fetched as it goes.
+func run(client *http.Client, items int, fetched *atomic.Int64) outcome {
 	api := &api{limiter: rate.NewLimiter(perSecond, burst)}
 	server := httptest.NewServer(api)
 	defer server.Close()
 
 	start := time.Now()
 	queue := make(chan int)
-	var fetched atomic.Int64
 	var wg sync.WaitGroup
 	for range workers {
 		wg.Go(func() {
