@@ -6,6 +6,8 @@
 //	go test -v -run 'Nginx|HAProxy|GitHub'                # real software, with figures
 //	go test -v -run Middleware                            # Go rate limiters, beside a client told the limit
 //	go test -report -run ReportProxies -timeout 0         # nginx and HAProxy, likewise
+//	go test -report -run ReportRecipes                    # vendors' SDKs, alone and with our recipes
+//	go test -report -run ReportServices                   # MaxWait and HedgeAfter, beside breakers and hedges
 //	go test -report -run ReportOverhead -benchtime 200ms  # cost of a call, beside the peers
 //	go test -report -run ReportLoopback                   # throughput beside a bare client
 //	go test -run '^$' -bench 'Get|Post|FetchAll'          # other calls, serial and parallel

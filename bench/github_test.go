@@ -1,10 +1,10 @@
 package bench
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -16,108 +16,126 @@ import (
 	"github.com/retry/retry"
 )
 
-// A githubResource is one of GitHub's limits: a fixed window that opens with its
-// first request, announced on every response, and enforced with a 403.
-type githubResource struct {
-	name   string
-	limit  int
-	window time.Duration
-	body   string // with a verb for the page number
+// The recipe of docs/sdk.md for go-github.
 
-	refused atomic.Int64
-	mu      sync.Mutex
-	used    int
-	reset   time.Time
+func githubRecipe(base http.RoundTripper) []github.ClientOptionsFunc {
+	options := []github.ClientOptionsFunc{
+		github.WithTransport(&retry.Transport{Transport: base, Policy: retry.Policy{MaxRetryAfter: 65 * time.Minute}}),
+		github.WithDisableRateLimitCheck(),
+	}
+	return options
 }
 
-func (g *githubResource) ServeHTTP(w http.ResponseWriter, req *http.Request) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if now := time.Now(); !now.Before(g.reset) {
-		g.used, g.reset = 0, now.Add(g.window).Truncate(time.Second)
+var githubSDK = sdk{"go-github", connectGitHub, answerAsGitHub, func(perSecond int) admitter { return windowLimit(2*perSecond, 2*time.Second) }}
+
+func connectGitHub(t *testing.T, url string, base http.RoundTripper, withRecipe bool) sdkCall {
+	if withRecipe {
+		return fetchIssues(t, url, githubRecipe(base)...)
 	}
-	g.used++
-	w.Header().Set("X-Ratelimit-Resource", g.name)
-	w.Header().Set("X-Ratelimit-Limit", strconv.Itoa(g.limit))
-	w.Header().Set("X-Ratelimit-Remaining", strconv.Itoa(max(g.limit-g.used, 0)))
-	w.Header().Set("X-Ratelimit-Reset", strconv.FormatInt(g.reset.Unix(), 10))
-	if g.used > g.limit {
-		g.refused.Add(1)
+	return fetchIssues(t, url, github.WithTransport(base))
+}
+
+// fetchIssues gets a page of issues for each job. Every fifth is a search.
+func fetchIssues(t *testing.T, url string, options ...github.ClientOptionsFunc) sdkCall {
+	url += "/"
+	client, err := github.NewClient(append(options, github.WithURLs(&url, &url), github.WithAuthToken("test"))...)
+	if err != nil {
+		t.Error(err)
+		return func(context.Context, int) error { return err }
+	}
+	return func(ctx context.Context, job int) error {
+		page := github.ListOptions{Page: job + 1}
+		if page.Page%5 != 0 {
+			issues, _, err := client.Issues.ListByRepo(ctx, "owner", "repo", &github.IssueListByRepoOptions{ListOptions: page})
+			if err != nil {
+				return err
+			}
+			return wantEcho(page.Page, issues[0].GetTitle(), nil)
+		}
+		found, _, err := client.Search.Issues(ctx, "retry", &github.SearchOptions{ListOptions: page})
+		if err != nil {
+			return err
+		}
+		return wantEcho(page.Page, found.Issues[0].GetTitle(), nil)
+	}
+}
+
+// windowLimit is GitHub's kind of limit: a fixed window that opens with its first request.
+func windowLimit(limit int, window time.Duration) admitter {
+	var mu sync.Mutex
+	var used int
+	var reset time.Time
+	return func() allowance {
+		mu.Lock()
+		defer mu.Unlock()
+		now := time.Now()
+		if !now.Before(reset) {
+			used, reset = 0, now.Add(window).Truncate(time.Second)
+		}
+		used++
+		a := allowance{limit: limit, remaining: max(limit-used, 0), reset: reset.Sub(now)}
+		if used > limit {
+			a.wait = a.reset
+		}
+		return a
+	}
+}
+
+func isSearch(req *http.Request) bool { return req.URL.Path == "/search/issues" }
+
+// answerAsGitHub announces the limit on every response, and enforces it with a 403.
+func answerAsGitHub(w http.ResponseWriter, req *http.Request, a allowance) {
+	w.Header().Set("X-Ratelimit-Limit", strconv.Itoa(a.limit))
+	w.Header().Set("X-Ratelimit-Remaining", strconv.Itoa(a.remaining))
+	w.Header().Set("X-Ratelimit-Reset", strconv.FormatInt(time.Now().Add(a.reset).Round(time.Second).Unix(), 10))
+	switch {
+	case a.wait > 0:
 		http.Error(w, `{"message":"API rate limit exceeded"}`, http.StatusForbidden)
-		return
+	case isSearch(req):
+		fmt.Fprintf(w, `{"items":[{"title":%q}]}`, req.FormValue("page"))
+	default:
+		fmt.Fprintf(w, `[{"title":%q}]`, req.FormValue("page"))
 	}
-	page, _ := strconv.Atoi(req.FormValue("page"))
-	fmt.Fprintf(w, g.body, page)
 }
 
-func startGitHub(t *testing.T, coreLimit, searchLimit int, window time.Duration) (baseURL string, refused func() int64) {
-	core := &githubResource{name: "core", limit: coreLimit, window: window, body: `[{"number":%d}]`}
-	search := &githubResource{name: "search", limit: searchLimit, window: window, body: `{"items":[{"number":%d}]}`}
-	mux := http.NewServeMux()
-	mux.Handle("/repos/", core)
-	mux.Handle("/search/", search)
-	server := httptest.NewServer(mux)
-	t.Cleanup(server.Close)
-	return server.URL + "/", func() int64 { return core.refused.Load() + search.refused.Load() }
+// twoResources is a GitHub whose searches have a limit of their own.
+func twoResources(core, search admitter, refused *atomic.Int64) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		resource, admit := "core", core
+		if isSearch(req) {
+			resource, admit = "search", search
+		}
+		a := admit()
+		if a.wait > 0 {
+			refused.Add(1)
+		}
+		w.Header().Set("X-Ratelimit-Resource", resource)
+		answerAsGitHub(w, req, a)
+	}
 }
 
 func TestGitHub(t *testing.T) {
 	t.Parallel()
 	const pages, workers = 300, 8
-	baseURL, refused := startGitHub(t, 80, 20, 2*time.Second)
-	client, err := github.NewClient(
-		github.WithTransport(&retry.Transport{}),
-		github.WithDisableRateLimitCheck(),
-		github.WithURLs(&baseURL, nil), // leave out for github.com
-	)
-	if err != nil {
-		t.Fatal(err)
-	}
-	fetch := func(page int) ([]*github.Issue, error) {
-		list := github.ListOptions{Page: page}
-		if page%5 != 0 {
-			issues, _, err := client.Issues.ListByRepo(t.Context(), "owner", "repo", &github.IssueListByRepoOptions{ListOptions: list})
-			return issues, err
-		}
-		found, _, err := client.Search.Issues(t.Context(), "retry", &github.SearchOptions{ListOptions: list})
-		if err != nil {
-			return nil, err
-		}
-		return found.Issues, nil
-	}
-
-	start := time.Now()
-	completeAll(t, pages, workers, func(job int) error {
-		issues, err := fetch(job + 1)
-		if err == nil && (len(issues) != 1 || issues[0].GetNumber() != job+1) {
-			return fmt.Errorf("page %d holds %v", job+1, issues)
-		}
-		return err
-	})
-	t.Logf("%d pages in %.1f s, %d requests refused", pages, time.Since(start).Seconds(), refused())
+	var refused atomic.Int64
+	url, base := overLoopback(t, twoResources(windowLimit(80, 2*time.Second), windowLimit(20, 2*time.Second), &refused))
+	fetch, start := connectGitHub(t, url, base, true), time.Now()
+	completeAll(t, pages, workers, func(job int) error { return fetch(t.Context(), job) })
+	t.Logf("%d pages in %.1f s, %d requests refused", pages, time.Since(start).Seconds(), refused.Load())
 }
 
-// TestGitHubWithADistantReset pins two notes in docs/sdk.md: go-github's own check keeps
-// a request from the Transport, and the Transport does not wait past MaxRetryAfter.
-func TestGitHubWithADistantReset(t *testing.T) {
-	for _, c := range []struct {
-		options []github.ClientOptionsFunc
-		refused int64 // by the server
-	}{
-		{nil, 0},
-		{[]github.ClientOptionsFunc{github.WithDisableRateLimitCheck()}, 1},
-	} {
-		baseURL, refused := startGitHub(t, 1, 1, time.Hour)
-		client, err := github.NewClient(append(c.options, github.WithTransport(&retry.Transport{}), github.WithURLs(&baseURL, nil))...)
-		if err != nil {
-			t.Fatal(err)
+// A caller who cannot wait for the reset leaves go-github's own check on.
+func TestGitHubFailsAtOnceWithItsOwnCheck(t *testing.T) {
+	var refused atomic.Int64
+	url, base := overLoopback(t, twoResources(refusedFor(time.Hour), refusedFor(time.Hour), &refused))
+	fetch := fetchIssues(t, url, github.WithTransport(&retry.Transport{Transport: base}))
+	for job := range 500 {
+		err := fetch(t.Context(), job)
+		if _, limited := errors.AsType[*github.RateLimitError](err); !limited {
+			t.Fatalf("got %v, want a RateLimitError", err)
 		}
-		if _, _, err := client.Issues.ListByRepo(t.Context(), "owner", "repo", nil); err != nil {
-			t.Fatal(err)
-		}
-		_, _, err = client.Issues.ListByRepo(t.Context(), "owner", "repo", nil)
-		if _, limited := errors.AsType[*github.RateLimitError](err); !limited || refused() != c.refused {
-			t.Errorf("got %v after %d refusals by the server, want a RateLimitError after %d", err, refused(), c.refused)
-		}
+	}
+	if refused.Load() != 2 {
+		t.Errorf("%d requests were refused, want one for each resource", refused.Load())
 	}
 }

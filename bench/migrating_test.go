@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	avast "github.com/avast/retry-go/v5"
 	"github.com/cenkalti/backoff/v5"
 	"golang.org/x/time/rate"
 
@@ -85,6 +86,34 @@ func TestMigratingFromBackoff(t *testing.T) {
 			if took < 13*time.Minute || took > 15*time.Minute {
 				t.Errorf("gave up after %v, want within one delay of 15m", took)
 			}
+		}
+	})
+}
+
+func TestMigratingFromAvast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, failure := t.Context(), errors.New("failed")
+		var at []time.Time
+		op := func(context.Context) error {
+			at = append(at, time.Now())
+			return failure
+		}
+		theirs := avast.New().Do(func() error { return op(ctx) })
+
+		policy := retry.Policy{MaxAttempts: 10, Max: time.Minute, Jitter: retry.NoJitter}
+		err := policy.Execute(ctx, op)
+
+		if len(at) != 20 || !errors.Is(theirs, failure) || !errors.Is(err, failure) {
+			t.Fatalf("after %d attempts in all, they gave %v and we gave %v", len(at), theirs, err)
+		}
+		for i := range 9 {
+			if theirs, ours := at[i+1].Sub(at[i]), at[i+11].Sub(at[i+10]); theirs < ours || theirs > ours+100*time.Millisecond {
+				t.Errorf("delay %d is %v for them and %v for us, want ours plus their jitter", i, theirs, ours)
+			}
+		}
+		at = nil
+		if err := retry.Do(ctx, policy, func() error { return op(ctx) }); !errors.Is(err, failure) || len(at) != 1 {
+			t.Errorf("our Do gave %v after %d attempts, want an unmarked error to be returned at once", err, len(at))
 		}
 	})
 }

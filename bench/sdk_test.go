@@ -6,8 +6,10 @@ import (
 	"errors"
 	"expvar"
 	"fmt"
+	"io"
 	"log"
 	"log/slog"
+	"math"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
@@ -118,6 +120,18 @@ func TestSDKTokenErrorIsRetriedUnlessMarked(t *testing.T) {
 	}
 }
 
+func TestSDKTokenErrorRepeatsAPostOnlyIfItsBodyWasClosedUnread(t *testing.T) {
+	for body, want := range map[io.Reader]int{strings.NewReader("order"): 5, http.NoBody: 1} {
+		synctest.Test(t, func(t *testing.T) {
+			tokens := &revokedTokens{err: errors.New("the token endpoint is down")}
+			client := newSDKClient(&oauth2.Transport{Source: tokens, Base: failingFirst(0)}, retry.Policy{})
+			if err := consume(client.Post(stubURL, "text/plain", body)); !errors.Is(err, tokens.err) || tokens.asked != want {
+				t.Errorf("%T: got %v after %d attempts, want %d", body, err, tokens.asked, want)
+			}
+		})
+	}
+}
+
 func Example_otelhttp() {
 	spans := tracetest.NewSpanRecorder()
 	provider := otelhttp.WithTracerProvider(trace.NewTracerProvider(trace.WithSpanProcessor(spans)))
@@ -143,14 +157,12 @@ func TestSDKLogsAndMetrics(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var logged strings.Builder
 		logger := slog.New(slog.NewTextHandler(&logged, nil))
-		var retries expvar.Int
 		var secondsWaited expvar.Float
 		transport := retry.Custom(failingFirst(1), rate.NewLimiter(1, 1))
 		transport.Policy = retry.Policy{Base: 250 * time.Millisecond, Jitter: retry.NoJitter}
 
 		transport.Policy.OnRetry = func(ctx context.Context, e retry.Event) {
 			logger.WarnContext(ctx, "retrying", "retry", e)
-			retries.Add(1)
 		}
 		transport.OnWait = func(_ context.Context, d time.Duration) {
 			secondsWaited.Add(d.Seconds())
@@ -162,8 +174,23 @@ func TestSDKLogsAndMetrics(t *testing.T) {
 		if want := "retry.attempt=1 retry.delay=250ms retry.error="; !strings.Contains(logged.String(), want) {
 			t.Errorf("logged %q, want %q in it", &logged, want)
 		}
-		if retries.Value() != 1 || secondsWaited.Value() != 0.75 {
-			t.Errorf("counted %v retries and %v s in the limiter, want 1 and 0.75", &retries, &secondsWaited)
+		if retries := transport.Stats().Retries; retries != 1 || secondsWaited.Value() != 0.75 {
+			t.Errorf("counted %d retries and %v s in the limiter, want 1 and 0.75", retries, &secondsWaited)
+		}
+	})
+}
+
+// This is why the manual counts retries with Stats, and not in OnRetry.
+func TestSDKStatsCountWhatWasSentInAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const calls = 1000
+		var backoffs atomic.Uint64
+		api := failingFirst(math.MaxInt32)
+		transport := &retry.Transport{Transport: api, Policy: retry.Policy{OnRetry: func(context.Context, retry.Event) { backoffs.Add(1) }}}
+		doAll(calls, 100, func(int) error { return consume(transport.RoundTrip(stubGet())) })
+		sent := uint64(api.requests.Load() - calls)
+		if stats := transport.Stats(); stats.Retries != sent || backoffs.Load() <= sent {
+			t.Errorf("%d retries were sent; Stats has %d, and OnRetry was called %d times", sent, stats.Retries, backoffs.Load())
 		}
 	})
 }
