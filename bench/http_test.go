@@ -99,8 +99,54 @@ func BenchmarkGet(b *testing.B) {
 	get := func(rt http.RoundTripper) error { return closeBody(rt.RoundTrip(req)) }
 	b.Run("ordinary", func(b *testing.B) { benchmarkLibraries(b, ordinaryHeader, get) })
 	b.Run("rate-limit-headers", func(b *testing.B) { benchmarkLibraries(b, rateLimitHeader(), get) })
-	timed := &retry.Transport{Transport: stubServer(ordinaryHeader), AttemptTimeout: time.Minute}
-	serialAndParallel(b, entrant{"AttemptTimeout", func() error { return get(timed) }})
+}
+
+// BenchmarkSetting times a healthy GET, read to its end, with each setting that adds work to it.
+func BenchmarkSetting(b *testing.B) {
+	req := stubGet()
+	peek := func(resp *http.Response) (time.Duration, bool) {
+		_, err := io.Copy(io.Discard, resp.Body)
+		return 0, err != nil
+	}
+	for _, c := range []struct {
+		name      string
+		transport *retry.Transport
+	}{
+		{"none", &retry.Transport{}},
+		{"AttemptTimeout", &retry.Transport{AttemptTimeout: time.Minute}},
+		{"StallTimeout", &retry.Transport{StallTimeout: time.Minute}},
+		{"HedgeAfter", &retry.Transport{HedgeAfter: time.Minute}},
+		{"MaxWait", &retry.Transport{Policy: retry.Policy{MaxWait: time.Minute}}},
+		{"IsThrottle", &retry.Transport{IsThrottle: func(*http.Response) (time.Duration, bool) { return 0, false }}},
+		{"IsThrottle-reading", &retry.Transport{IsThrottle: peek}},
+	} {
+		c.transport.Transport = stubServer(ordinaryHeader)
+		serialAndParallel(b, entrant{c.name, func() error { return consume(c.transport.RoundTrip(req)) }})
+	}
+}
+
+// BenchmarkStats times Stats when this many hosts have each just refused a few requests.
+func BenchmarkStats(b *testing.B) {
+	for _, hosts := range []int{0, 1, 1000} {
+		b.Run(fmt.Sprint("hosts=", hosts), func(b *testing.B) {
+			transport := &retry.Transport{Policy: retry.Policy{MaxAttempts: 1, MaxWait: time.Nanosecond}}
+			transport.Transport = tripperFunc(func(*http.Request) (*http.Response, error) {
+				return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"100"}}}, nil
+			})
+			for i := range 8 * hosts {
+				req := stubGet()
+				req.URL.Host = strconv.Itoa(i%hosts) + ".example"
+				_ = closeBody(transport.RoundTrip(req)) // MaxWait fails those that the pace would hold
+			}
+			if paces := transport.Stats().Paces; (len(paces) > 0) != (hosts > 0) {
+				b.Fatalf("%d paces for %d hosts", len(paces), hosts)
+			}
+			b.ReportAllocs()
+			for b.Loop() {
+				transport.Stats()
+			}
+		})
+	}
 }
 
 func BenchmarkPost(b *testing.B) {
