@@ -92,16 +92,9 @@ func Custom(base http.RoundTripper, limiters ...RateLimiter) *Transport {
 
 // CloseIdleConnections closes those of the inner transport, if it can.
 func (t *Transport) CloseIdleConnections() {
-	if base, ok := orDefault(t.Transport).(interface{ CloseIdleConnections() }); ok {
+	if base, ok := cmp.Or(t.Transport, http.DefaultTransport).(interface{ CloseIdleConnections() }); ok {
 		base.CloseIdleConnections()
 	}
-}
-
-func orDefault(base http.RoundTripper) http.RoundTripper {
-	if base == nil {
-		return http.DefaultTransport
-	}
-	return base
 }
 
 // RoundTrip implements [http.RoundTripper].
@@ -112,7 +105,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 // roundTrip sends req through base. f is nil unless a Client is calling.
 func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
 	var c call
-	c.route = route{t, orDefault(base), f, t.StallTimeout, t.HedgeAfter}
+	c.route = route{t, cmp.Or(base, http.DefaultTransport), f, t.StallTimeout, t.HedgeAfter}
 	c.req, c.body = req, replay.New(req)
 	c.standIn = f != nil && t == &f.client.standIn
 	defer c.close()

@@ -147,8 +147,10 @@ func Undialled(err error) bool {
 
 // Timeout reports whether err is a timeout of any kind.
 func Timeout(err error) bool {
-	netErr, ok := As[net.Error](err)
-	return ok && netErr.Timeout() || errors.Is(err, context.DeadlineExceeded)
+	return errors.Is(err, context.DeadlineExceeded) || anyLink(err, func(link error) bool {
+		netErr, ok := link.(net.Error) //nolint:errorlint // one link; errors.As would allocate at each retry
+		return ok && netErr.Timeout()
+	})
 }
 
 // FromConnection returns a transport's error in the form that users get: with no URL

@@ -12,7 +12,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/neterr"
@@ -53,8 +52,8 @@ type Reader struct {
 	resumed bool      // part is not the first
 	ended   bool      // part is the last, so err is how the whole body ended
 
-	closed atomic.Bool
-	mu     sync.Mutex         // guards the two below
+	mu     sync.Mutex // guards the three below
+	closed bool
 	body   io.Closer          // of the current response
 	cancel context.CancelFunc // of its request; nil for the first
 }
@@ -136,7 +135,7 @@ func (r *Reader) nextPart(cause error) error {
 	if cause == io.EOF && !r.resumed { //nolint:errorlint // only a bare EOF is the end of a body
 		return io.EOF
 	}
-	_ = r.closePart()
+	_ = r.closePart(false)
 	switch complete := r.next == r.end; {
 	case complete && neterr.Broken(neterr.FromConnection(cause)):
 		return io.EOF // nothing is missing
@@ -159,7 +158,7 @@ func (r *Reader) nextPart(cause error) error {
 		return err
 	}
 	if !r.hold(resp.Body, cancel) || !r.accept(resp) {
-		_ = r.closePart()
+		_ = r.closePart(false)
 		return cause
 	}
 	return nil
@@ -228,16 +227,17 @@ func (r *Reader) hold(body io.Closer, cancel context.CancelFunc) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.body, r.cancel = body, cancel
-	closed := r.closed.Load()
-	if closed {
+	if r.closed {
 		cancel()
 	}
-	return !closed
+	return !r.closed
 }
 
 // closePart closes the current response, and ends any request or wait for the next.
-func (r *Reader) closePart() error {
+// If it is the last, no more are asked for.
+func (r *Reader) closePart(last bool) error {
 	r.mu.Lock()
+	r.closed = r.closed || last
 	body, cancel := r.body, r.cancel
 	r.mu.Unlock()
 	if cancel != nil {
@@ -247,7 +247,4 @@ func (r *Reader) closePart() error {
 }
 
 // Close closes the current response, and asks for no more.
-func (r *Reader) Close() error {
-	r.closed.Store(true)
-	return r.closePart()
-}
+func (r *Reader) Close() error { return r.closePart(true) }

@@ -135,8 +135,10 @@ func (a *Attempt) end() {
 	if a.ended.Swap(true) {
 		return
 	}
-	a.setup.Do(func() { a.live = a.parent }) // nobody has looked at it, so nothing needs cancelling
-	a.Abort(nil)
+	if a.cancellable {
+		a.setup.Do(func() { a.live = a.parent }) // nobody has looked at it, so nothing needs cancelling
+		a.Abort(nil)
+	}
 	if a.OnEnd != nil {
 		a.OnEnd()
 	}

@@ -9,8 +9,6 @@ import (
 	"net/http"
 	"sync/atomic"
 	"time"
-
-	"github.com/retry/retry/internal/clock"
 )
 
 const (
@@ -201,21 +199,23 @@ func (v *Preview) Park(wait time.Duration) {
 }
 
 // Peek returns a view of the body's first MaxKept bytes that consumes nothing. If
-// bounded, its reads fail once MaxWait is used up.
+// bounded, its reads fail once MaxWait is used up. If not, it must not follow a read
+// ahead that was bounded.
 func (v *Preview) Peek(bounded bool) io.ReadCloser {
 	offset := 0
 	return io.NopCloser(readerFunc(func(p []byte) (int, error) {
 		if offset > MaxKept {
 			return 0, errPeekSize
 		}
-		wait := clock.Never
 		if bounded {
-			wait = MaxWait - v.waited
+			v.readAhead(offset+1, MaxWait-v.waited)
+		} else if offset == len(v.ahead) && v.err == nil { // with no time to keep, it needs no goroutine
+			n, err := v.body.readSource(p[:min(len(p), MaxKept+1-offset)])
+			v.collect(chunk{p[:n], err})
 		}
-		v.readAhead(offset+1, wait)
 		n := copy(p, v.ahead[offset:])
 		offset += n
-		if n > 0 || len(p) == 0 {
+		if n > 0 || len(p) == 0 || !bounded && v.err == nil {
 			return n, nil
 		}
 		return 0, cmp.Or(v.err, errPeekTime)

@@ -79,7 +79,7 @@ func (a *Attempt) withoutGetBody(req http.Request) (*http.Response, error) {
 	if again.Body, err = getBody(); err != nil {
 		return nil, err
 	}
-	a.watch.set(&a.watch.wroteHTTP2, false)
+	a.watch.wroteHTTP2.Store(false)
 	return a.options.Base.RoundTrip(&again)
 }
 
@@ -103,48 +103,40 @@ type watch struct {
 	attempt *Attempt
 	trace   httptrace.ClientTrace
 
-	mu         sync.Mutex
-	conn       net.Conn // of the latest send
-	dialing    bool     // a connection was asked for
-	connected  bool     // one was given
-	awaiting   bool     // the latest send has had no final response
-	wroteHTTP2 bool     // it was over HTTP/2 or HTTP/3, and its headers were written
-	resent     bool     // net/http has sent the request again over HTTP/2
-	repeated   bool     // it has done so over any protocol
-	interim    int      // the 1xx responses so far
+	dialing    atomic.Bool  // a connection was asked for
+	connected  atomic.Bool  // one was given
+	awaiting   atomic.Bool  // the latest send has had no final response
+	wroteHTTP2 atomic.Bool  // it was over HTTP/2 or HTTP/3, and its headers were written
+	repeated   atomic.Bool  // net/http has sent the request again, over any protocol
+	interim    atomic.Int32 // the 1xx responses so far
+
+	mu     sync.Mutex // held by gotConn, which alone uses the two below
+	conn   net.Conn   // of the latest send
+	resent bool       // net/http has sent the request again over HTTP/2
 }
 
 // attach returns a context that reports to the watch.
 func (w *watch) attach(ctx context.Context) context.Context {
 	w.trace = httptrace.ClientTrace{
-		GetConn: func(string) { w.set(&w.dialing, true) },
+		GetConn: func(string) { w.dialing.Store(true) },
 		GotConn: w.gotConn,
 		// What follows an answer is a new request: a signer's, after fetching a token.
-		GotFirstResponseByte: func() { w.set(&w.awaiting, false) },
+		GotFirstResponseByte: func() { w.awaiting.Store(false) },
 		Got1xxResponse:       w.got1xx,
 	}
 	if w.attempt.mayUseHTTP2 { // this hook costs an allocation for each header
 		w.trace.WroteHeaderField = func(name string, _ []string) {
 			if name == ":method" {
-				w.set(&w.wroteHTTP2, true)
+				w.wroteHTTP2.Store(true)
 			}
 		}
 	}
 	return httptrace.WithClientTrace(ctx, &w.trace)
 }
 
-func (w *watch) set(flag *bool, to bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	*flag = to
-}
-
 func (w *watch) got1xx(int, textproto.MIMEHeader) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.awaiting = true
-	w.interim++
-	if w.interim > max1xx {
+	w.awaiting.Store(true)
+	if w.interim.Add(1) > max1xx {
 		return errTooMany1xx
 	}
 	return nil
@@ -157,7 +149,8 @@ func (w *watch) got1xx(int, textproto.MIMEHeader) error {
 func (w *watch) gotConn(info httptrace.GotConnInfo) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.awaiting && w.wroteHTTP2 && !w.attempt.Delegated() && !overQUIC(info.Conn) {
+	unanswered, overHTTP2 := w.awaiting.Swap(true), w.wroteHTTP2.Swap(false)
+	if unanswered && overHTTP2 && !w.attempt.Delegated() && !overQUIC(info.Conn) {
 		sameConn := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
 		switch {
 		case sameConn && w.resent:
@@ -170,8 +163,9 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 		}
 		w.resent = true
 	}
-	w.repeated = w.repeated || w.awaiting
-	w.conn, w.connected, w.awaiting, w.wroteHTTP2 = info.Conn, true, true, false
+	w.repeated.CompareAndSwap(false, unanswered)
+	w.connected.Store(true)
+	w.conn = info.Conn
 }
 
 // mayFollowProtocolError reports whether the transport that is calling a trace hook is one
@@ -194,12 +188,7 @@ func (a *Attempt) stoppedResend() bool {
 // Resent reports whether net/http sent a keyed request again, having had no answer to it.
 func (a *Attempt) Resent() bool {
 	a.context()
-	if a.watch == nil {
-		return false
-	}
-	a.watch.mu.Lock()
-	defer a.watch.mu.Unlock()
-	return a.watch.repeated
+	return a.watch != nil && a.watch.repeated.Load()
 }
 
 // Unsent reports whether an attempt that is not repeatable, and failed with err,
@@ -214,12 +203,8 @@ func (a *Attempt) Unsent(err error) bool {
 		return false
 	}
 	w := a.watch
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if !w.connected && (w.dialing || neterr.Undialled(err)) {
-		return true
-	}
-	return a.failedBeforeUpload && !w.awaiting
+	neverConnected := !w.connected.Load() && (w.dialing.Load() || neterr.Undialled(err))
+	return neverConnected || a.failedBeforeUpload && !w.awaiting.Load()
 }
 
 // Aside returns ctx, which derives from the attempt, for some other request: one that
