@@ -144,9 +144,6 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	switch {
 	case c.state == blocked: // if this probe is not refused in good time, the rest follow
 		c.closedFor = c.lastRefused.Sub(last.from) * time.Duration(one(c.throttles))
-		if now.Sub(last.from) > longestWindow+longestProbe || last.accepted <= 0 { // it was no window
-			c.base, c.previousBase, c.closedFor = max(c.base, 1), 0, 0
-		}
 		c.state, c.next = paced, now.Add(max(2*c.refusalTime, min(c.gap(), longestProbe)))
 	case c.state == easing && waited == 0:
 		c.state, c.next = free, 0
@@ -196,6 +193,11 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		c.refusingSince, c.toldUntil, c.heldUntil = 0, 0, 0
 		if c.state == blocked {
 			c.state, c.next = paced, now
+		}
+		// Refusals from the very start, or for longer than any window, have measured nothing.
+		if last := c.meter.last(); c.slowing() && last.repeated && (last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2) {
+			c.ease()
+			c.base = max(c.base, 1/shortestProbe.Seconds())
 		}
 		c.dismissNoise()
 	}

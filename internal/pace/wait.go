@@ -205,7 +205,9 @@ func (sc *scope) heldUntil() clock.Instant {
 func (w *waiter) closed(sc *scope) bool {
 	k := &sc.controller
 	unpaced := clock.Seconds(float64(w.Retries) * max(w.MaxBackoff, min(w.lastDelay, w.MaxHold)).Seconds())
-	refusedTooLong := k.lastRefused.Sub(k.refusingSince) > max(longestWindow+2*k.longestRefusal, unpaced)
+	// A sliding window that counts refusals stays shut into the next, if it was ever open.
+	longest := max(k.longestRefusal, longestWindow/4*time.Duration(one(k.meter.last().accepted > 0)))
+	refusedTooLong := k.lastRefused.Sub(k.refusingSince) > max(longestWindow+2*longest, unpaced)
 	return k.slowing() && k.refusingSince != 0 && refusedTooLong || sc.heldUntil().Sub(w.now) > w.MaxHold
 }
 
