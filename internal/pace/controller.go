@@ -37,6 +37,7 @@ type controller struct {
 	slowedAt clock.Instant // when it last began to slow attempts
 	next     clock.Instant // the earliest for the next attempt
 	lastSent clock.Instant
+	shed     bool // a call has been turned away since then
 
 	// The level is a rate, or when capped a number in flight. It climbs from base.
 	base, previousBase float64
@@ -81,6 +82,11 @@ func (c *controller) slowing() bool { return c.state > easing }
 
 // onTrial reports whether it has yet to be shown that 503s are a limit.
 func (c *controller) onTrial() bool { return !c.throttles && c.evidence.credit < convincing }
+
+// doubtful reports whether the pace rests on too little for a call to be failed by it.
+func (c *controller) doubtful() bool {
+	return c.state == easing || c.slowing() && c.onTrial() && c.evidence.fastShare() < helpful
+}
 
 // confirmed reports whether the last two measures of the limit agree.
 func (c *controller) confirmed() bool {
@@ -135,6 +141,9 @@ func (c *controller) opens() clock.Instant {
 // it. The level climbs only while it is holding attempts back, and so being tested.
 func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	idle, last := now.Sub(c.lastSent), c.meter.last()
+	if c.shed { // that call was held back too
+		waited = max(waited, 2*c.gap())
+	}
 	c.climbed += min(waited, idle)
 	if c.state == blocked || c.state == paced && c.lastSent <= last.to && now.Sub(last.to) > rounding+c.gap() {
 		// The server was refusing until now, for all that is known.
@@ -160,7 +169,7 @@ func (c *controller) sent(forced bool, now clock.Instant) ticket {
 	t := ticket{sent: now, forced: forced, inFlight: c.inFlight, overCap: float64(c.inFlight) >= c.base}
 	c.meter.accepted++
 	c.inFlight++
-	c.lastSent = now
+	c.lastSent, c.shed = now, false
 	return t
 }
 
@@ -233,6 +242,13 @@ func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock
 		c.climbed, c.lastSent = 0, now
 		return
 	}
+	// A lone refusal may be noise, which would take the rate down step by step for ever.
+	if c.state == paced && c.evidence.lately < convincing && c.meter.rate(c.refusalTime) < c.base {
+		if c.level() > c.base {
+			c.base, c.climbed = c.base*(1+margin/3), 0
+		}
+		return
+	}
 	c.state = paced
 	c.rebase()
 	c.next = now.Add(min(c.gap(), longestProbe))
@@ -257,7 +273,7 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 		e.credit -= one(e.run == 0 || c.onTrial())
 	}
 	// Noise seldom refuses many in a row.
-	e.run++
+	e.run, e.lately = e.run+1, min(e.lately+1, convincing+1)
 	if byChance := convincing * (3 - 2*one(c.throttles)); e.run > byChance {
 		e.credit = max(e.credit, min(e.run-byChance, maxCredit))
 	}

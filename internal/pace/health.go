@@ -50,8 +50,8 @@ func (h *health) down(now clock.Instant) bool {
 }
 
 // nextProbe returns when an attempt may go although the budget is spent or the service down.
-func (h *health) nextProbe() clock.Instant {
-	gap := probeShare * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
+func (h *health) nextProbe(share float64) clock.Instant {
+	gap := share * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
 	return h.probedAt.Add(min(max(time.Duration(gap), shortestProbe), longestProbe/2))
 }
 
@@ -60,7 +60,7 @@ func (h *health) opens() clock.Instant {
 	if h.spent+1 <= reserve {
 		return 0
 	}
-	return h.nextProbe()
+	return h.nextProbe(probeShare)
 }
 
 // spend pays for a retry, from the budget or else as a probe.

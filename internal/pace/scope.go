@@ -176,6 +176,9 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 	} else if p.Open() != wasOpen {
 		sc.requeue()
 	}
+	if p.Open()&^wasOpen != 0 || !wasBound && p.Binds(c.traits()) { // a newcomer gets the chance to succeed
+		sc.health.failedCalls = 0
+	}
 	if wasBound || p.Binds(c.traits()) {
 		return sc
 	}

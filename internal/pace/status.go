@@ -56,7 +56,7 @@ func (sc *scope) status(now clock.Instant) Status {
 	case now.Sub(sc.troubledAt) > forgetAfter && status.Waiting == 0:
 	case sc.concern == faults:
 		if sc.health.down(now) || sc.health.opens() != 0 {
-			status.Reason, status.Until = "failing", until(sc.health.nextProbe())
+			status.Reason, status.Until = "failing", until(cmp.Or(sc.health.opens(), sc.health.nextProbe(gapShare)))
 		}
 	case c.state == free:
 		if sc.opens() > now {

@@ -162,7 +162,7 @@ func (w *waiter) awaitHealth() error {
 		case sc == nil:
 			return nil
 		case w.MaxWait > 0 && sc.health.down(w.now):
-			if wait := sc.health.nextProbe().Sub(w.now); wait > 0 {
+			if wait := sc.health.nextProbe(gapShare).Sub(w.now); wait > 0 {
 				return Overloaded(wait)
 			}
 			sc.health.probedAt = w.now
@@ -227,7 +227,7 @@ func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration, er
 
 // awaitTurn waits for the learned pace. It decides on arrival whether the call can.
 func (w *waiter) awaitTurn() error {
-	began := w.now
+	began, timedOut := w.now, false
 	for w.ctx.Err() == nil {
 		sc := w.shard.binding(&w.Call, limits)
 		if sc == nil {
@@ -237,10 +237,15 @@ func (w *waiter) awaitTurn() error {
 		opens, gap, err := w.schedule(sc)
 		turnAt := max(opens, w.now).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
 		latest, overloadedAt := w.latest(2*max(k.answerTime, k.refusalTime)), w.overloadedAt()
+		overloaded := turnAt > overloadedAt || timedOut
 		switch {
 		case err != nil:
 			return err
-		case turnAt > overloadedAt:
+		case overloaded && k.doubtful():
+			w.countedIn, w.ticket = sc, k.sent(false, w.now)
+			return nil
+		case overloaded:
+			k.shed = true
 			return Overloaded(max(turnAt, sc.heldUntil()).Sub(w.now))
 		case max(turnAt, sc.backlogEnd) > latest:
 			// While calls come faster than the pace and cannot wait, they take what the
@@ -258,7 +263,7 @@ func (w *waiter) awaitTurn() error {
 			w.countedIn, w.ticket = sc, k.sent(false, w.now)
 			return nil
 		case w.now >= overloadedAt: // the pace fell while it waited
-			return Overloaded(max(gap, sc.opens().Sub(w.now)))
+			timedOut = true
 		case w.now >= latest && w.ctx.Err() == nil:
 			return w.jump(sc)
 		}

@@ -101,5 +101,5 @@ func (p *Pattern) Label(req *http.Request) string {
 	}
 	const methodBytes, hostBytes = 16, 260
 	path := strings.TrimRight(strings.Join(texts[firstSegment:firstQuery], "/"), "/")
-	return clip(texts[method], methodBytes) + " " + clip(req.URL.Host, hostBytes) + " /" + path
+	return strings.ToValidUTF8(clip(texts[method], methodBytes)+" "+clip(req.URL.Host, hostBytes)+" /"+path, "?")
 }
