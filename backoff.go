@@ -114,22 +114,22 @@ func (p *Policy) fillDefaults() {
 	}
 }
 
-// inherit fills p's zero fields from parent.
-func (p *Policy) inherit(parent *Policy) {
-	p.Base = cmp.Or(p.Base, parent.Base)
-	p.Max = cmp.Or(p.Max, parent.Max)
-	p.MaxAttempts = cmp.Or(p.MaxAttempts, parent.MaxAttempts)
-	p.Multiplier = cmp.Or(p.Multiplier, parent.Multiplier)
-	p.Jitter = cmp.Or(p.Jitter, parent.Jitter)
-	p.MaxElapsed = cmp.Or(p.MaxElapsed, parent.MaxElapsed)
-	p.MaxRetryAfter = cmp.Or(p.MaxRetryAfter, parent.MaxRetryAfter)
-	p.MaxWait = cmp.Or(p.MaxWait, parent.MaxWait)
-	p.Pacer = cmp.Or(p.Pacer, parent.Pacer)
-	if p.RetryIf == nil {
-		p.RetryIf = parent.RetryIf
+// override replaces those of p's fields that are not zero in with.
+func (p *Policy) override(with *Policy) {
+	p.Base = cmp.Or(with.Base, p.Base)
+	p.Max = cmp.Or(with.Max, p.Max)
+	p.MaxAttempts = cmp.Or(with.MaxAttempts, p.MaxAttempts)
+	p.Multiplier = cmp.Or(with.Multiplier, p.Multiplier)
+	p.Jitter = cmp.Or(with.Jitter, p.Jitter)
+	p.MaxElapsed = cmp.Or(with.MaxElapsed, p.MaxElapsed)
+	p.MaxRetryAfter = cmp.Or(with.MaxRetryAfter, p.MaxRetryAfter)
+	p.MaxWait = cmp.Or(with.MaxWait, p.MaxWait)
+	p.Pacer = cmp.Or(with.Pacer, p.Pacer)
+	if with.RetryIf != nil {
+		p.RetryIf = with.RetryIf
 	}
-	if p.OnRetry == nil {
-		p.OnRetry = parent.OnRetry
+	if with.OnRetry != nil {
+		p.OnRetry = with.OnRetry
 	}
 }
 

@@ -46,8 +46,8 @@ func (s settings) attach(ctx context.Context) context.Context {
 // over returns s, with whatever it leaves unset taken from base.
 func (s settings) over(base settings) settings {
 	if s.policy != nil && base.policy != nil {
-		merged := *s.policy
-		merged.inherit(base.policy)
+		merged := *base.policy
+		merged.override(s.policy)
 		s.policy = &merged
 	}
 	return settings{cmp.Or(s.policy, base.policy), cmp.Or(s.key, base.key), cmp.Or(s.cost, base.cost)}

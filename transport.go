@@ -203,13 +203,13 @@ func (c *call) nest() {
 func (c *call) configure() {
 	c.settings = settingsOf(c.req.Context())
 	p := &c.retrier.policy
-	if c.settings.policy != nil {
-		*p = *c.settings.policy
-	}
+	*p = c.Policy
 	if c.fetch != nil {
-		p.inherit(&c.fetch.client.Policy)
+		p.override(&c.fetch.client.Policy)
 	}
-	p.inherit(&c.Policy)
+	if c.settings.policy != nil {
+		p.override(c.settings.policy)
+	}
 	p.ResetAfter = 0
 	p.fillDefaults()
 	c.repeatable = idempotent(c.req) || c.Idempotent != nil && c.Idempotent(c.req)
