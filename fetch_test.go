@@ -25,7 +25,7 @@ import (
 	"github.com/retry/retry"
 )
 
-var fetchMillion = flag.Bool("million", false, "run FetchEach over a million URLs")
+var fetchMillion = flag.Bool("million", false, "run the tests that have a long form at full size, such as a million URLs")
 
 const fetchLatency = 50 * time.Millisecond
 

@@ -42,6 +42,9 @@ func get(path string) *job { return &job{method: http.MethodGet, path: path, cre
 // jobKey is the context key under which each attempt carries its *job to the server.
 type jobKey struct{}
 
+// IsBystander reports whether the server means to serve req, which is one of a trial's.
+func IsBystander(req *http.Request) bool { return req.Context().Value(jobKey{}).(*job).bystander }
+
 // do makes the call, and records how it went. A deadline of zero means none.
 func (j *job) do(client http.RoundTripper, deadline time.Duration) {
 	ctx := context.WithValue(context.Background(), jobKey{}, j)
