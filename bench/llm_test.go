@@ -22,12 +22,12 @@ import (
 
 // The recipes of docs/sdk.md for openai-go and anthropic-sdk-go.
 
-func newModelClient(base http.RoundTripper, policy retry.Policy) *http.Client {
+func newModelClient(base http.RoundTripper, maxRetryAfter time.Duration) *http.Client {
 	return &http.Client{Transport: &retry.Transport{
-		Transport:      base,
-		Policy:         policy,
-		AttemptTimeout: 10 * time.Minute,
-		Idempotent:     func(*http.Request) bool { return true }, // as the SDK assumes
+		Transport:    base,
+		Policy:       retry.Policy{Base: 500 * time.Millisecond, Max: 8 * time.Second, Jitter: retry.EqualJitter, MaxRetryAfter: maxRetryAfter},
+		StallTimeout: 10 * time.Minute,
+		Idempotent:   func(*http.Request) bool { return true }, // as the SDK assumes
 		ShouldRetry: func(req *http.Request, resp *http.Response, err error) bool {
 			conflict := err == nil && resp.StatusCode == http.StatusConflict
 			return retry.Transient(req, resp, err) || conflict && resp.Header.Get("X-Should-Retry") != "false"
@@ -39,7 +39,7 @@ func newOpenAI(url string, base http.RoundTripper, withRecipe bool) openai.Clien
 	options := []openaioption.RequestOption{openaioption.WithHTTPClient(&http.Client{Transport: base})}
 	if withRecipe {
 		options = []openaioption.RequestOption{
-			openaioption.WithHTTPClient(newModelClient(base, retry.Policy{})),
+			openaioption.WithHTTPClient(newModelClient(base, 2*time.Minute)),
 			openaioption.WithMaxRetries(0),
 		}
 	}
@@ -50,7 +50,7 @@ func newAnthropic(url string, base http.RoundTripper, withRecipe bool) anthropic
 	options := []anthropicoption.RequestOption{anthropicoption.WithHTTPClient(&http.Client{Transport: base})}
 	if withRecipe {
 		options = []anthropicoption.RequestOption{
-			anthropicoption.WithHTTPClient(newModelClient(base, retry.Policy{MaxRetryAfter: time.Hour})),
+			anthropicoption.WithHTTPClient(newModelClient(base, time.Hour)),
 			anthropicoption.WithMaxRetries(0),
 			anthropicoption.WithRequestTimeout(2 * time.Hour), // which now spans the waits too
 		}
@@ -212,6 +212,17 @@ func TestModelStreamsAreNeitherBufferedNorRepeated(t *testing.T) {
 			t.Errorf("got events %t, %t and %v from %d requests, want one event and an error from one", first, second, s.Err(), requests.Load())
 		}
 		s.Close()
+	}
+}
+
+// The SDKs' own delays outlast such an outage, and our default ones often do not.
+func TestALoneModelCallOutlastsASecondOfErrors(t *testing.T) {
+	for range 20 {
+		synctest.Test(t, func(t *testing.T) {
+			if r := openAISDK.run(t, inMemory, sdkWorkload{batch: batch{1, 1}, outage: time.Second}, true); len(r.lost) > 0 {
+				t.Fatal(r.lost[0])
+			}
+		})
 	}
 }
 

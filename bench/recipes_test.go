@@ -82,7 +82,8 @@ func wholeSeconds(d time.Duration) string { return strconv.Itoa(int(math.Ceil(d.
 type sdkWorkload struct {
 	name string
 	batch
-	failShare float64 // of requests, which get a 500, 502 or 503
+	failShare float64       // of requests, which get a 500, 502 or 503
+	outage    time.Duration // from the start, in which they all do
 	perSecond int
 	refusal   time.Duration
 }
@@ -96,6 +97,7 @@ var (
 	}
 	virtualWorkloads = []sdkWorkload{
 		{name: "5% of 5xx", batch: batch{500, 32}, failShare: 0.05},
+		{name: "only 5xx for 1 s", batch: batch{500, 32}, outage: time.Second},
 		{name: "a limit of 10 a second", batch: batch{500, 32}, perSecond: 10},
 		{name: "refused for 1 min", batch: batch{500, 32}, refusal: time.Minute},
 		{name: "refused for 30 min", batch: batch{500, 32}, refusal: 30 * time.Minute},
@@ -153,10 +155,10 @@ func (s sdk) run(t *testing.T, over network, load sdkWorkload, withRecipe bool) 
 		admit = s.limit(load.perSecond)
 	}
 	var refused atomic.Int64
-	random := newDice(*seedFlag)
+	random, outageEnd := newDice(*seedFlag), time.Now().Add(load.outage)
 	url, base := over(t, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		if random() < load.failShare {
+		if random() < load.failShare || time.Now().Before(outageEnd) {
 			w.WriteHeader([]int{500, 502, 503}[int(3*random())])
 			fmt.Fprint(w, `{"error":{"message":"try again"}}`)
 			return
@@ -230,8 +232,8 @@ func TestRecipesDoBetterThanTheSDKAlone(t *testing.T) {
 	for _, r := range sdkRowsInVirtualTime(t) {
 		// An SDK that loses jobs unsent has few refusals, so both count as trouble.
 		trouble := func(r sdkResult) int { return len(r.lost) + r.refused }
-		// Only a refusal that outlasts the recipe's patience may cost work.
-		mayLose := r.load.refusal > 2*time.Minute
+		// Work may be lost only while nothing is served, by a call that has run out of attempts or patience.
+		mayLose := r.load.outage > 0 || r.load.refusal > 2*time.Minute
 		switch {
 		case len(r.recipe.lost) > len(r.alone.lost), len(r.recipe.lost) > 0 && !mayLose:
 			t.Errorf("%v; the first loss: %v", r, r.recipe.lost[0])
