@@ -135,6 +135,7 @@ func (a *Attempt) end() {
 	if a.ended.Swap(true) {
 		return
 	}
+	a.body.stall.stop()
 	if a.cancellable {
 		a.setup.Do(func() { a.live = a.parent }) // nobody has looked at it, so nothing needs cancelling
 		a.Abort(nil)

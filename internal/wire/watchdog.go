@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/retry/retry/internal/clock"
 )
 
 // A timeout is a net.Error, and matches what net/http's own timeouts match.
@@ -30,9 +32,12 @@ type watchdog struct {
 	limit   time.Duration
 	times   span
 
-	mu             sync.Mutex
-	timer          *time.Timer
-	stopped, fired bool
+	mu    sync.Mutex
+	dueAt time.Duration // the instant that the limit ends, or clock.Never during a pause
+	// The timer is not moved by each start and pause, which would slow a fast body. When
+	// it runs out early, it is set again.
+	timer                    *time.Timer
+	timerSet, stopped, fired bool
 }
 
 // newWatchdog returns nil unless limit is positive.
@@ -50,17 +55,16 @@ func (w *watchdog) start() {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.timer == nil {
-		w.timer = time.AfterFunc(w.limit, w.fire)
-	} else if !w.stopped {
-		w.timer.Reset(w.limit)
+	w.dueAt = clock.Add(clock.Now(), w.limit)
+	if !w.timerSet && !w.stopped {
+		w.timer, w.timerSet = time.AfterFunc(w.limit, w.fire), true
 	}
 }
 
 // pause stops the clock until the next start, and reports whether it came too late.
 func (w *watchdog) pause() (fired bool) { return w.halt(false) }
 
-// stop is a pause that lasts for good.
+// stop is a pause that lasts for good. It frees the timer.
 func (w *watchdog) stop() (fired bool) { return w.halt(true) }
 
 func (w *watchdog) halt(forGood bool) (fired bool) {
@@ -69,8 +73,10 @@ func (w *watchdog) halt(forGood bool) (fired bool) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.timer.Stop()
-	w.stopped = w.stopped || forGood
+	w.dueAt, w.stopped = clock.Never, w.stopped || forGood
+	if w.stopped && w.timerSet {
+		w.timer.Stop()
+	}
 	return w.fired
 }
 
@@ -78,7 +84,12 @@ func (w *watchdog) fire() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	a := w.attempt
-	if w.stopped || w.times == silenceBeforeHeaders && a.Delegated() {
+	if w.stopped || w.dueAt == clock.Never || w.times == silenceBeforeHeaders && a.Delegated() {
+		w.timerSet = false
+		return
+	}
+	if left := w.dueAt - clock.Now(); left > 0 {
+		w.timer.Reset(left)
 		return
 	}
 	w.fired = true

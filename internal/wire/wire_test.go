@@ -260,3 +260,19 @@ func TestUnsent(t *testing.T) {
 		}
 	}
 }
+
+func TestStallIsTimedFromEachRead(t *testing.T) {
+	for _, idle := range []time.Duration{0, time.Second / 3, time.Minute} {
+		synctest.Test(t, func(t *testing.T) {
+			source, server := io.Pipe()
+			go func() { _, _ = server.Write([]byte("x")) }()
+			a, _ := send(t, nil, Options{Base: answer(source), Stall: time.Second})
+			_, _ = a.body.Read(make([]byte, 1))
+			time.Sleep(idle)
+			start := time.Now()
+			if _, err := a.body.Read(make([]byte, 1)); !os.IsTimeout(err) || time.Since(start) != time.Second {
+				t.Errorf("idle for %v: got %v after %v", idle, err, time.Since(start))
+			}
+		})
+	}
+}
