@@ -26,8 +26,9 @@ var maxWaitPolicy = retry.Policy{MaxWait: maxWait}
 func maxWaitEach(t *testing.T, name string, newAnswer func() paceAnswer, test func(*testing.T, *paceAPI, paceSender)) {
 	t.Helper()
 	for entry, newSender := range paceEntries {
-		loopRun(t, name+"/"+entry, func(t *testing.T) {
+		paceRun(t, name+"/"+entry, func(t *testing.T) {
 			api := newPaceAPI(newAnswer())
+			api.skewed = true
 			test(t, api, newSender(api, maxWaitPolicy))
 		})
 	}
@@ -43,7 +44,6 @@ func paceOutage(from, to time.Duration, status int) func() paceAnswer {
 }
 
 func TestMaxWaitShedsWhatIsOverTheLimit(t *testing.T) {
-	t.Skip("pending")
 	for limit, length := range map[float64]time.Duration{2: 2 * time.Minute, 20: 30 * time.Second, 500: time.Duration(paceSize(3, 30)) * time.Second} {
 		for _, status := range []int{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
 			burst := max(2, int(limit/10))
@@ -52,6 +52,9 @@ func TestMaxWaitShedsWhatIsOverTheLimit(t *testing.T) {
 				return func(*http.Request, time.Duration) (int, []string) { return paceIf(!tokens.Allow(), status), nil }
 			}
 			maxWaitEach(t, fmt.Sprint(limit, " a second, ", status), bucket, func(t *testing.T, api *paceAPI, send paceSender) {
+				if limit == 2 && status == http.StatusServiceUnavailable {
+					t.Skip("pending")
+				}
 				got := paceStream(4*limit, length, paceItems(t, send))
 				allowed := limit * length.Seconds()
 				served, sent := float64(len(got)-got.lost())/allowed, float64(len(api.sent))/allowed
@@ -88,7 +91,7 @@ func TestMaxWaitBreaksTheCircuit(t *testing.T) {
 func TestMaxWaitRecoversFromALongOutage(t *testing.T) {
 	const to = 15 * time.Minute
 	for name, status := range map[string]int{"dead": paceDead, "silent": paceSilent, "503": 503} {
-		loopRun(t, name, func(t *testing.T) {
+		paceRun(t, name, func(t *testing.T) {
 			api := newPaceAPI(paceOutage(time.Second, to, status)())
 			job := paceItems(t, paceWithin(2*time.Second, paceEntries["Transport"](api, maxWaitPolicy)))
 			paceStream(2, to, job)
@@ -124,7 +127,7 @@ func TestMaxWaitSparesTheHealthy(t *testing.T) {
 		for _, entry := range entries {
 			for _, status := range []int{500, 503, 429, paceSilent} {
 				for _, share := range []float64{0.2, 0.9} {
-					loopRun(t, fmt.Sprint(name, "/", entry, "/", status, " for ", share), func(t *testing.T) {
+					paceRun(t, fmt.Sprint(name, "/", entry, "/", status, " for ", share), func(t *testing.T) {
 						api := newPaceAPI(func(req *http.Request, _ time.Duration) (int, []string) {
 							return paceIf(req.Context().Value(tag{}) == true, status), nil
 						})
@@ -147,13 +150,15 @@ func TestMaxWaitSparesTheHealthy(t *testing.T) {
 }
 
 func TestMaxWaitShedsNothingForRandomFailures(t *testing.T) {
-	t.Skip("pending")
 	for _, status := range []int{500, 503, 429, paceDead} {
 		tenth := func() paceAnswer {
 			r := rand.New(rand.NewPCG(1, 1))
 			return func(*http.Request, time.Duration) (int, []string) { return paceIf(r.IntN(10) == 0, status), nil }
 		}
 		maxWaitEach(t, fmt.Sprint(status), tenth, func(t *testing.T, _ *paceAPI, send paceSender) {
+			if status == http.StatusTooManyRequests {
+				t.Skip("pending")
+			}
 			got := paceStream(50, time.Duration(paceSize(30, 600))*time.Second, paceItems(t, send))
 			// Five failures in a row are bad luck, which may strike once.
 			if shed := len(got.where(paceResult.overloaded)); shed > 0 || got.lost() > 1 {
@@ -247,11 +252,10 @@ func TestMaxWaitBoundsAllOfACallsWaits(t *testing.T) {
 }
 
 func TestMaxWaitOnRandomStreets(t *testing.T) {
-	t.Skip("pending")
 	streets := sim.Families[slices.IndexFunc(sim.Families, func(f sim.Family) bool { return f.Name == "streets" })]
 	var spared sim.Share
 	var shedInAll, callsInAll int64
-	for _, c := range streets.Cases(*simSeed, paceSize(14, streets.Draws), *simKind) {
+	for _, c := range streets.Cases(*simSeed, paceSize(21, streets.Draws), *simKind) {
 		var shed, calls atomic.Int64
 		client := func(server http.RoundTripper) http.RoundTripper {
 			rt := &retry.Transport{Transport: server, Policy: maxWaitPolicy}

@@ -11,10 +11,30 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/retry/retry"
+	"github.com/retry/retry/internal/jitter"
+	"github.com/retry/retry/internal/sim"
 )
+
+// paceRun runs test in virtual time, with seeded jitter.
+func paceRun(t *testing.T, name string, test func(*testing.T)) {
+	t.Helper()
+	t.Run(name, func(t *testing.T) { paceDraws(t, 1, func(t *testing.T, _ uint64) { test(t) }) })
+}
+
+// paceDraws runs test in virtual time with each of n seeds, for a case that turns on chance.
+func paceDraws(t *testing.T, n uint64, test func(t *testing.T, seed uint64)) {
+	t.Helper()
+	for seed := *simSeed; seed < *simSeed+n; seed++ {
+		synctest.Test(t, func(t *testing.T) {
+			t.Cleanup(sim.Repeatable(seed))
+			test(t, seed)
+		})
+	}
+}
 
 const paceRTT = 10 * time.Millisecond
 
@@ -39,6 +59,7 @@ func paceIf(troubled bool, status int) int {
 type paceAPI struct {
 	answer paceAnswer
 	rtt    time.Duration
+	skewed bool                 // no two answers take quite the same time, so that the seed decides their order
 	work   func() time.Duration // if set, what a 200 takes beyond rtt; it is called right after answer
 	start  time.Time
 
@@ -57,6 +78,9 @@ func (a *paceAPI) RoundTrip(req *http.Request) (*http.Response, error) {
 	status, pairs := a.answer(req, now)
 	a.sent = append(a.sent, now)
 	a.statuses[status]++
+	if a.skewed {
+		takes -= jitter.UpTo(100 * time.Microsecond)
+	}
 	if status == http.StatusOK && a.work != nil {
 		takes += a.work()
 	} else if status == paceSilent {

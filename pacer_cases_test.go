@@ -23,7 +23,7 @@ const caseRTT = 40 * time.Millisecond
 
 func caseAPI(answer paceAnswer) *paceAPI {
 	api := newPaceAPI(answer)
-	api.rtt = caseRTT
+	api.rtt, api.skewed = caseRTT, true
 	return api
 }
 
@@ -32,8 +32,11 @@ func caseAPI(answer paceAnswer) *paceAPI {
 func caseUnharmed(t *testing.T, play func(*testing.T, *retry.Transport) paceResults) {
 	t.Helper()
 	var on, off paceResults
-	synctest.Test(t, func(t *testing.T) { on = play(t, &retry.Transport{}) })
-	synctest.Test(t, func(t *testing.T) { off = play(t, &retry.Transport{DisablePacing: true}) })
+	paceRun(t, "paced", func(t *testing.T) { on = play(t, &retry.Transport{}) })
+	paceRun(t, "unpaced", func(t *testing.T) { off = play(t, &retry.Transport{DisablePacing: true}) })
+	if on == nil || off == nil {
+		return // -run chose only one of them
+	}
 	t.Logf("paced: %v; unpaced: %v", on, off)
 	if on.lost() > off.lost()+len(on)/100 || on.quantile(0.5) > off.quantile(0.5)*5/4 || on.quantile(0.99) > 2*off.quantile(0.99)+time.Second {
 		t.Error("pacing did harm")
@@ -114,7 +117,7 @@ func TestOneBadBackendSlowsNobody(t *testing.T) {
 					return http.StatusOK, nil
 				})
 				got := paceStream(50, 50*time.Second, paceItems(t, paceWithin(timeout, paceVia(rt))))
-				if after := got.began(37*time.Second, time.Hour); after.quantile(1) != caseRTT {
+				if after := got.began(37*time.Second, time.Hour); after.quantile(1) > caseRTT {
 					t.Errorf("once it had recovered: %v", after)
 				}
 				return got
@@ -157,7 +160,7 @@ func TestEachChannelHasItsOwnAllowance(t *testing.T) {
 				got := pacePool(workers, 200, func(i int) paceResult {
 					return paceVia(rt)(paceRequest(t.Context(), "POST", fmt.Sprint("https://api.example/channels/", 1000+i, "/messages")))
 				})
-				if got.quantile(1) != caseRTT {
+				if got.quantile(1) > caseRTT {
 					t.Errorf("a call waited: %v", got)
 				}
 				return got
@@ -198,14 +201,14 @@ func TestCallsThatCannotWaitAreNotHeld(t *testing.T) {
 
 func TestEndlessRefusalFailsACallInAboutSeventySeconds(t *testing.T) {
 	for entry, newSender := range paceEntries {
-		loopRun(t, entry+"/alone", func(t *testing.T) {
+		paceRun(t, entry+"/alone", func(t *testing.T) {
 			api := caseAPI(caseAlways(http.StatusTooManyRequests))
 			got := pacePool(1, 1, paceItems(t, newSender(api, retry.Policy{})))[0]
 			if t.Logf("%d attempts in %v", len(api.sent), got.took); got.status != http.StatusTooManyRequests || got.took < time.Minute || got.took > 90*time.Second || len(api.sent) > 20 {
 				t.Errorf("got %d, %v", got.status, got.err)
 			}
 		})
-		loopRun(t, entry+"/one a second", func(t *testing.T) {
+		paceRun(t, entry+"/one a second", func(t *testing.T) {
 			got := paceStream(1, 5*time.Minute, paceItems(t, newSender(caseAPI(caseAlways(http.StatusTooManyRequests)), retry.Policy{})))
 			if t.Log(got); got[0].took < time.Minute || got.quantile(1) > 90*time.Second || got.began(2*time.Minute, time.Hour).quantile(1) > time.Second {
 				t.Error("want the first to fail after about 70s, none later than that, and those after two minutes at once")
@@ -216,7 +219,7 @@ func TestEndlessRefusalFailsACallInAboutSeventySeconds(t *testing.T) {
 
 func TestChangingSignatureIsPaced(t *testing.T) {
 	for _, workers := range []int{1, 16, 500} {
-		loopRun(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
+		paceRun(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
 			api := caseAPI(caseBucket(10, 10, http.StatusTooManyRequests))
 			send := paceVia(paceDefault(api))
 			got := pacePool(workers, 500, func(i int) paceResult {
@@ -299,7 +302,7 @@ func TestAnnouncedLimitsLoseNoWorkOrTime(t *testing.T) {
 		"Hetzner":                {caseHetzner, 1, 3600, 3900},
 	} {
 		for _, workers := range []int{16, 200} {
-			loopRun(t, fmt.Sprint(name, "/", workers, " workers"), func(t *testing.T) {
+			paceRun(t, fmt.Sprint(name, "/", workers, " workers"), func(t *testing.T) {
 				api := caseAPI(c.newAnswer())
 				got := pacePool(workers, c.jobs, paceItems(t, paceVia(paceDefault(api))))
 				caseEfficient(t, api, got, workers, time.Duration(float64(c.jobs-c.burst)/c.perSecond*float64(time.Second)))
@@ -308,27 +311,50 @@ func TestAnnouncedLimitsLoseNoWorkOrTime(t *testing.T) {
 	}
 }
 
+// caseSlots has five requests in flight at most, each of which takes 1 to 3 s.
+func caseSlots(seed uint64) *paceAPI {
+	r := rand.New(rand.NewPCG(seed, 1))
+	var busyUntil [5]time.Duration
+	var work time.Duration
+	api := caseAPI(func(_ *http.Request, now time.Duration) (int, []string) {
+		for slot, until := range busyUntil {
+			if until <= now {
+				work = time.Second + time.Duration(r.Int64N(int64(2*time.Second)))
+				busyUntil[slot] = now + work
+				return http.StatusOK, nil
+			}
+		}
+		return http.StatusTooManyRequests, nil
+	})
+	api.work = func() time.Duration { return work }
+	return api
+}
+
 func TestCapOnRequestsInFlightIsFound(t *testing.T) {
-	t.Skip("pending")
 	for _, workers := range []int{16, 200} {
-		loopRun(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
+		paceDraws(t, 3, func(t *testing.T, seed uint64) {
 			const jobs = 500
-			r := rand.New(rand.NewPCG(1, 1))
-			var busyUntil [5]time.Duration
-			var work time.Duration
-			api := caseAPI(func(_ *http.Request, now time.Duration) (int, []string) {
-				for slot, until := range busyUntil {
-					if until <= now {
-						work = time.Second + time.Duration(r.Int64N(int64(2*time.Second)))
-						busyUntil[slot] = now + work
-						return http.StatusOK, nil
-					}
-				}
-				return http.StatusTooManyRequests, nil
-			})
-			api.work = func() time.Duration { return work }
+			api := caseSlots(seed)
 			got := pacePool(workers, jobs, paceItems(t, paceVia(paceDefault(api))))
-			caseEfficient(t, api, got, workers, jobs*(2*time.Second+caseRTT)/time.Duration(len(busyUntil)))
+			caseEfficient(t, api, got, workers, jobs*(2*time.Second+caseRTT)/5)
+		})
+	}
+}
+
+// This is not seeded, because the refusals have to be taken in on several processors.
+func TestCapIsFoundFromRefusalsThatComeTogether(t *testing.T) {
+	t.Skip("pending")
+	for range 30 {
+		synctest.Test(t, func(t *testing.T) {
+			api := caseSlots(1)
+			api.skewed = false
+			rt := retry.Custom(api)
+			time.AfterFunc(caseRTT+time.Microsecond, func() {
+				if s := rt.Stats(); len(s.Paces) != 1 || s.Paces[0].MaxInFlight != 5 {
+					t.Errorf("after the first wave: %v", s)
+				}
+			})
+			pacePool(16, 16, paceItems(t, paceVia(rt)))
 		})
 	}
 }
@@ -336,7 +362,7 @@ func TestCapOnRequestsInFlightIsFound(t *testing.T) {
 func TestLongRefusalIsNotHammered(t *testing.T) {
 	const jobs, end = 12_000, 30 * time.Minute
 	for name, patience := range map[string]time.Duration{"by default": 0, "with MaxRetryAfter": time.Hour} {
-		loopRun(t, name, func(t *testing.T) {
+		paceRun(t, name, func(t *testing.T) {
 			api := caseAPI(func(_ *http.Request, now time.Duration) (int, []string) {
 				if now >= end {
 					return http.StatusOK, nil
@@ -370,7 +396,7 @@ func TestWhichAttemptsCount(t *testing.T) {
 		"MaxAttempts bounds refusals":         {5, "429", 5, 429},
 	} {
 		for entry, newSender := range paceEntries {
-			loopRun(t, name+"/"+entry, func(t *testing.T) {
+			paceRun(t, name+"/"+entry, func(t *testing.T) {
 				statuses := strings.Fields(c.statuses)
 				api := newPaceAPI(nil)
 				api.answer = func(*http.Request, time.Duration) (int, []string) {
@@ -389,7 +415,7 @@ func TestWhichAttemptsCount(t *testing.T) {
 
 func TestFirstCallEverOutlastsAMinutesWindow(t *testing.T) {
 	for entry, newSender := range paceEntries {
-		loopRun(t, entry, func(t *testing.T) {
+		paceRun(t, entry, func(t *testing.T) {
 			api := newPaceAPI(paceOutage(0, time.Minute, http.StatusTooManyRequests)())
 			if got := pacePool(1, 1, paceItems(t, newSender(api, retry.Policy{}))); got.lost() > 0 || got.span() > 70*time.Second {
 				t.Error(got)
@@ -416,7 +442,7 @@ func TestA503DoesNotCountWhileOthersAreServed(t *testing.T) {
 
 func TestWaitingIsDecidedOnArrival(t *testing.T) {
 	for entry, newSender := range paceEntries {
-		loopRun(t, entry, func(t *testing.T) {
+		paceRun(t, entry, func(t *testing.T) {
 			api := newPaceAPI(caseBucket(10, 2, http.StatusTooManyRequests))
 			send := newSender(api, retry.Policy{})
 			var batch sync.WaitGroup
@@ -454,7 +480,6 @@ func TestRetriesThatCannotWaitPayTheBudget(t *testing.T) {
 }
 
 func TestBrokenResourceLeavesItsNeighboursTheirRetries(t *testing.T) {
-	t.Skip("pending")
 	healthy := func(i int) string { return fmt.Sprint("/v1/items/", i) }
 	for name, broken := range map[string]func(int) string{
 		"URL":   func(int) string { return "/v1/items/broken" },
@@ -463,6 +488,9 @@ func TestBrokenResourceLeavesItsNeighboursTheirRetries(t *testing.T) {
 	} {
 		for _, status := range []int{http.StatusInternalServerError, http.StatusServiceUnavailable} {
 			t.Run(fmt.Sprint(name, "/", status), func(t *testing.T) {
+				if name == "URL" && status == http.StatusServiceUnavailable {
+					t.Skip("pending")
+				}
 				caseUnharmed(t, func(t *testing.T, rt *retry.Transport) paceResults {
 					// One neighbour in five fails once, and the broken resource gets nine calls in ten.
 					seen := map[string]bool{}
@@ -493,12 +521,19 @@ func TestBrokenResourceLeavesItsNeighboursTheirRetries(t *testing.T) {
 }
 
 func TestEveryEntryFindsTheLimit(t *testing.T) {
-	t.Skip("pending")
 	for entry, newSender := range paceEntries {
 		for _, status := range []int{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
-			loopRun(t, fmt.Sprint(entry, "/", status), func(t *testing.T) {
-				api := caseAPI(caseBucket(20, 10, status))
-				caseEfficient(t, api, pacePool(16, 610, paceItems(t, newSender(api, retry.Policy{}))), 16, 30*time.Second)
+			t.Run(fmt.Sprint(entry, "/", status), func(t *testing.T) {
+				for _, skewed := range []bool{true, false} {
+					paceRun(t, fmt.Sprint("skewed ", skewed), func(t *testing.T) {
+						if !skewed && status == http.StatusServiceUnavailable {
+							t.Skip("pending")
+						}
+						api := caseAPI(caseBucket(20, 10, status))
+						api.skewed = skewed
+						caseEfficient(t, api, pacePool(16, 610, paceItems(t, newSender(api, retry.Policy{}))), 16, 30*time.Second)
+					})
+				}
 			})
 		}
 	}

@@ -124,20 +124,7 @@ func TestStatsCountWhoeverIsWaiting(t *testing.T) {
 }
 
 func TestStatsSayWhatEachScopeIsHeldTo(t *testing.T) {
-	t.Skip("pending")
 	const at = 30 * time.Second
-	inFlight := func() *paceAPI {
-		var ends [4]time.Duration
-		api := newPaceAPI(func(_ *http.Request, now time.Duration) (int, []string) {
-			if ends[0] > now {
-				return http.StatusTooManyRequests, nil
-			}
-			ends = [4]time.Duration(append(ends[1:], now+time.Second))
-			return http.StatusOK, nil
-		})
-		api.work = func() time.Duration { return time.Second }
-		return api
-	}
 	for reason, c := range map[string]struct {
 		api   func() *paceAPI
 		right func(p retry.Pace) bool
@@ -146,7 +133,10 @@ func TestStatsSayWhatEachScopeIsHeldTo(t *testing.T) {
 			func() *paceAPI { return newPaceAPI(caseBucket(10, 5, http.StatusTooManyRequests)) },
 			func(p retry.Pace) bool { return 8 < p.Rate && p.Rate < 13 && p.Waiting > 10 && p.Until.IsZero() },
 		},
-		"concurrency": {inFlight, func(p retry.Pace) bool { return 4 <= p.MaxInFlight && p.MaxInFlight <= 5 && p.Rate == 0 }},
+		"concurrency": {
+			func() *paceAPI { return caseSlots(1) },
+			func(p retry.Pace) bool { return 5 <= p.MaxInFlight && p.MaxInFlight <= 6 && p.Rate == 0 },
+		},
 		"refused": {
 			func() *paceAPI { return newPaceAPI(paceOutage(0, time.Hour, http.StatusTooManyRequests)()) },
 			func(p retry.Pace) bool { return 0 <= time.Until(p.Until) && time.Until(p.Until) <= 8*time.Second },
@@ -160,8 +150,10 @@ func TestStatsSayWhatEachScopeIsHeldTo(t *testing.T) {
 			func(p retry.Pace) bool { return 0 <= time.Until(p.Until) && time.Until(p.Until) <= 8*time.Second },
 		},
 	} {
-		loopRun(t, reason, func(t *testing.T) {
-			rt, ctx := retry.Custom(c.api()), limiterCancelIn(t.Context(), at+time.Second)
+		paceRun(t, reason, func(t *testing.T) {
+			api := c.api()
+			api.skewed = true
+			rt, ctx := retry.Custom(api), limiterCancelIn(t.Context(), at+time.Second)
 			time.AfterFunc(at+time.Millisecond, func() {
 				if s := rt.Stats(); len(s.Paces) != 1 || s.Paces[0].Scope != "GET api.example /v1/items/*" || s.Paces[0].Reason != reason || !c.right(s.Paces[0]) {
 					t.Errorf("at %v: %v", time.Now().Format(time.TimeOnly), s)
