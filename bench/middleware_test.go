@@ -110,18 +110,9 @@ func (l middlewareLimit) run(t *testing.T, b batch, client sim.Client) (result b
 	return result
 }
 
-// TEMPORARY: delete this function and its call once the pacer meets the required figures.
-func skipUntilThePacerMeetsItsFigures(t *testing.T) {
-	t.Helper()
-	if !*reportFlag {
-		t.Skip("the pacer does not meet these figures yet")
-	}
-}
-
 // TestMiddleware requires that no row loses work, and that five in six are near a client
 // that was told the limit. It takes -seed.
 func TestMiddleware(t *testing.T) {
-	skipUntilThePacerMeetsItsFigures(t)
 	var rows []comparison
 	for _, l := range middlewareLimits {
 		var batches []batch

@@ -43,6 +43,7 @@ type controller struct {
 	base, previousBase float64
 	climbed            time.Duration // for which attempts have waited since base was set
 	refusedRate        float64       // the level at which the latest refusals began
+	proved             float64       // the base after the latest refusals that came close together
 	closedFor          time.Duration // how long they lasted, if the state was blocked
 	misses             int           // refusals in a row that the cap should have prevented
 
@@ -243,14 +244,15 @@ func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock
 		return
 	}
 	// A lone refusal may be noise, which would take the rate down step by step for ever.
-	if c.state == paced && c.evidence.lately < convincing && c.meter.rate(c.refusalTime) < c.base {
-		if c.level() > c.base {
-			c.base, c.climbed = c.base*(1+margin/3), 0
-		}
+	if c.state == paced && c.evidence.lately < convincing && c.meter.rate(c.refusalTime) < c.proved*(1-2*margin) {
+		c.evidence.credit -= convincing
 		return
 	}
 	c.state = paced
 	c.rebase()
+	if c.evidence.lately >= convincing {
+		c.proved = c.base
+	}
 	c.next = now.Add(min(c.gap(), longestProbe))
 	if c.meter.last().repeated && !c.onTrial() {
 		c.block(delay, now)
