@@ -90,7 +90,7 @@ func ended(ctx context.Context) error {
 		}
 		// The cause is known only once ctx's timer has run. A custom context may have none.
 		const timerLag = 10 * time.Millisecond
-		if clock.Sleep(ctx, clock.Now()+timerLag, nil) == nil {
+		if clock.Sleep(ctx, clock.Now().Add(timerLag), nil) == nil {
 			return context.DeadlineExceeded
 		}
 	}

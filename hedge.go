@@ -65,7 +65,7 @@ func (c *call) sendHedged(ctx context.Context) {
 // admitCopy returns a copy of first that may be sent now. It returns nil if unanswered ends
 // before HedgeAfter and the user's limits let one go, or if none is allowed.
 func (c *call) admitCopy(unanswered context.Context, first *attempt) *attempt {
-	_ = clock.Sleep(unanswered, clock.Add(clock.Now(), c.hedgeAfter), nil)
+	_ = clock.Sleep(unanswered, clock.Now().Add(c.hedgeAfter), nil)
 	// A Transport further in does its own hedging, and may only be waiting.
 	if unanswered.Err() != nil || first.Delegated() || !c.retrier.pace.mayHedge() || !c.copies.spend() {
 		return nil

@@ -60,13 +60,13 @@ func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
 
 // admit waits until the next attempt may go, or returns the reason for giving up. A
 // retry must leave by the instant startBy, unless that is zero.
-func (p *pacing) admit(ctx context.Context, startBy time.Duration) error {
+func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 	if p.pacer == nil || p.pacer.AdmitAtOnce(&p.call) {
 		return nil
 	}
 	p.count(waiting, 1)
 	defer p.count(waiting, -1)
-	switch err := p.pacer.Admit(ctx, &p.call, clock.Instant(startBy)); {
+	switch err := p.pacer.Admit(ctx, &p.call, startBy); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:

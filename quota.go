@@ -30,7 +30,7 @@ type Quota struct {
 // A batch is requests that were admitted close together, and that all expire when
 // the last of them does. Counting batches bounds a Quota's memory whatever its Limit.
 type batch struct {
-	opened, expires time.Duration // instants, as Quota.now gives them
+	opened, expires clock.Instant // as Quota.now gives them
 	count           int
 }
 
@@ -70,16 +70,16 @@ func (q *Quota) Remaining() int {
 }
 
 // now returns the current instant, on the clock that q counts by.
-func (q *Quota) now() time.Duration {
+func (q *Quota) now() clock.Instant {
 	if q.days != nil { // midnight comes by the wall clock, even to a machine that slept
-		return time.Duration(time.Now().UnixNano())
+		return clock.Instant(time.Now().UnixNano())
 	}
 	return clock.Now()
 }
 
 // checkRoom drops the batches that have expired, and returns an error unless there
 // is room for a request. The caller holds q.mu.
-func (q *Quota) checkRoom(now time.Duration) error {
+func (q *Quota) checkRoom(now clock.Instant) error {
 	expired := 0
 	for ; expired < len(q.batches) && q.batches[expired].expires <= now; expired++ {
 		q.used -= q.batches[expired].count
@@ -91,7 +91,7 @@ func (q *Quota) checkRoom(now time.Duration) error {
 	case q.used == 0:
 		return limit.ValidateQuota(q.Interval, q.Limit)
 	}
-	return limit.Spent(q.batches[0].expires - now)
+	return limit.Spent(q.batches[0].expires.Sub(now))
 }
 
 // quotaGate is a Quota as a [limit.Gate]. Its receipts are the instants at which
@@ -120,14 +120,14 @@ func (g quotaGate) Charge(ctx context.Context, _ limit.Request) (receipt int64, 
 		return 0, err
 	}
 	// A daily quota has one batch, which lasts until midnight.
-	if n := len(q.batches); n == 0 || q.days == nil && now-q.batches[n-1].opened > q.Interval/batchesPerInterval {
+	if n := len(q.batches); n == 0 || q.days == nil && now.Sub(q.batches[n-1].opened) > q.Interval/batchesPerInterval {
 		q.batches = append(q.batches, batch{opened: now})
 	}
 	b := &q.batches[len(q.batches)-1]
 	if q.days == nil {
-		b.expires = clock.Add(now, q.Interval)
+		b.expires = now.Add(q.Interval)
 	} else if b.count == 0 {
-		b.expires = time.Duration(calendar.NextDay(time.Unix(0, int64(now)).In(q.days)).UnixNano())
+		b.expires = clock.Instant(calendar.NextDay(time.Unix(0, int64(now)).In(q.days)).UnixNano())
 	}
 	b.count++
 	q.used++
@@ -149,10 +149,10 @@ func (g quotaGate) Refund(_ context.Context, receipt int64) {
 	}
 }
 
-func (g quotaGate) KeepFor(lastUsed time.Duration) time.Duration {
+func (g quotaGate) KeepFor(lastUsed clock.Instant) time.Duration {
 	// After twice Interval, which covers rounding and the longest day, any use is another key's.
-	if q := g.quota; q.Remaining() < q.Limit && (clock.Now()-lastUsed)/2 < q.Interval {
-		return clock.Never
+	if q := g.quota; q.Remaining() < q.Limit && clock.Now().Sub(lastUsed)/2 < q.Interval {
+		return clock.Forever
 	}
 	return 0
 }

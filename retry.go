@@ -106,7 +106,7 @@ func (r *retrier) judge(ctx context.Context, err error, retryUnmarked bool) verd
 	}
 	f := inspect(err)
 	v := f.verdict(err)
-	v.ranLong = r.policy.ResetAfter > 0 && clock.Now()-r.began >= r.policy.ResetAfter
+	v.ranLong = r.policy.ResetAfter > 0 && clock.Now().Sub(r.began) >= r.policy.ResetAfter
 	if reason := ended(ctx); reason != nil {
 		v.interrupt(reason)
 		return v
@@ -143,7 +143,7 @@ type retrier struct {
 	policy Policy
 	pace   pacing
 	tally
-	began     time.Duration // the instant that the latest attempt left, if ResetAfter is set
+	began     clock.Instant // when the latest attempt left, if ResetAfter is set
 	last      error         // the latest failure
 	backedOff bool          // a retry was begun, whether or not it was sent
 }
@@ -152,12 +152,12 @@ type retrier struct {
 type tally struct {
 	attempts int
 	excused  int           // the attempts that do not count towards maxCounted
-	endsAt   time.Duration // the instant that MaxElapsed passes, or zero
+	endsAt   clock.Instant // when MaxElapsed passes, or zero
 }
 
 func (r *retrier) start() {
 	if r.policy.MaxElapsed > 0 {
-		r.endsAt = clock.Add(clock.Now(), r.policy.MaxElapsed)
+		r.endsAt = clock.Now().Add(r.policy.MaxElapsed)
 	}
 }
 
@@ -168,7 +168,7 @@ func (r *retrier) restart() {
 }
 
 // startBy returns the instant by which the next attempt must leave, or zero for none.
-func (r *retrier) startBy() time.Duration {
+func (r *retrier) startBy() clock.Instant {
 	if r.attempts == 0 {
 		return 0
 	}
@@ -224,9 +224,9 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 	p := &r.policy
 	p.fillDefaults()
 	delay = max(p.Delay(r.attempts-1), v.wait)
-	untilDeadline, untilEnd := clock.Left(ctx), clock.Never
+	untilDeadline, untilEnd := clock.Left(ctx), clock.Forever
 	if r.endsAt != 0 {
-		untilEnd = r.endsAt - clock.Now()
+		untilEnd = r.endsAt.Sub(clock.Now())
 	}
 	switch {
 	case r.outOfAttempts():
@@ -235,7 +235,7 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 		return 0, exhausted("asked to wait " + v.wait.String() + ", past MaxRetryAfter")
 	case delay > untilEnd:
 		return 0, errMaxElapsed
-	case delay >= untilDeadline && untilDeadline != clock.Never:
+	case delay >= untilDeadline && untilDeadline != clock.Forever:
 		return 0, errNoTime
 	}
 	// Callers that were told the same wait should not all return together.
@@ -248,14 +248,14 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 
 // backOff tells OnRetry, and sleeps until delay after the instant from. It returns the
 // reason for giving up, if one arose meanwhile.
-func (r *retrier) backOff(ctx context.Context, from, delay time.Duration) error {
+func (r *retrier) backOff(ctx context.Context, from clock.Instant, delay time.Duration) error {
 	r.backedOff = true
 	if r.policy.OnRetry != nil {
 		r.policy.OnRetry(ctx, Event{Attempt: r.attempts, Delay: delay, Err: r.last})
 	}
 	r.pace.count(waiting, 1)
 	defer r.pace.count(waiting, -1)
-	if clock.Sleep(ctx, clock.Add(from, delay), nil) != nil {
+	if clock.Sleep(ctx, from.Add(delay), nil) != nil {
 		return limit.ContextError(ctx)
 	}
 	if r.endsAt != 0 && clock.Now() > r.endsAt {

@@ -280,8 +280,8 @@ func (c *call) newAttempt() (*attempt, error) {
 	return a, nil
 }
 
-func (c *call) reportWait(ctx context.Context, since time.Duration) {
-	if waited := clock.Now() - since; waited >= time.Millisecond {
+func (c *call) reportWait(ctx context.Context, since clock.Instant) {
+	if waited := clock.Now().Sub(since); waited >= time.Millisecond {
 		c.OnWait(ctx, waited)
 	}
 }
@@ -331,13 +331,13 @@ func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
 
 // awaitLimits waits for a slot, a Client's gate and the limiters, until startBy if that is
 // not zero. The limiters come last: tokens earned during another wait would leave in a burst.
-func (c *call) awaitLimits(ctx context.Context, p *pass, limiters limit.Plan, startBy time.Duration) (err error) {
+func (c *call) awaitLimits(ctx context.Context, p *pass, limiters limit.Plan, startBy clock.Instant) (err error) {
 	c.retrier.pace.count(waiting, 1)
 	defer c.retrier.pace.count(waiting, -1)
-	endsFirst := startBy != 0 && startBy-clock.Now() < clock.Left(ctx)
+	endsFirst := startBy != 0 && startBy.Sub(clock.Now()) < clock.Left(ctx)
 	if endsFirst {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, startBy-clock.Now())
+		ctx, cancel = context.WithTimeout(ctx, startBy.Sub(clock.Now()))
 		defer cancel()
 	}
 	request := c.limitRequest()

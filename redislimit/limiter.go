@@ -112,7 +112,7 @@ func (g limiterGate) wait(ctx context.Context, maxHold time.Duration) error {
 		if detour.held { // holds that follow each other share one maxHold
 			maxHold = patience() - detour.wait
 		}
-		_ = clock.Sleep(ctx, clock.Add(clock.Now(), detour.wait), nil) // the loop asks ctx
+		_ = clock.Sleep(ctx, clock.Now().Add(detour.wait), nil) // the loop asks ctx
 	}
 }
 
@@ -123,6 +123,6 @@ func (g limiterGate) Hold(ctx context.Context, d time.Duration) {
 }
 
 // KeepFor keeps the key for as long as its line has a spare turn to hand on.
-func (g limiterGate) KeepFor(lastUsed time.Duration) time.Duration {
-	return max(g.gate.KeepFor(lastUsed), g.limiter.line.lastTurn()-lastUsed)
+func (g limiterGate) KeepFor(lastUsed clock.Instant) time.Duration {
+	return max(g.gate.KeepFor(lastUsed), g.limiter.line.lastTurn().Sub(lastUsed))
 }

@@ -35,13 +35,13 @@ type line struct {
 	toAsk   queue.Queue     // the requests that have no turn yet
 	calls   int             // to Redis, not yet answered
 	forTurn queue.Queue     // the requests that have one, and wait for it to come
-	turns   []time.Duration // sorted instants: one for each of forTurn, then the spares
+	turns   []clock.Instant // sorted: one for each of forTurn, then the spares
 
 	// What the latest reply said. The instants are on the local clock.
 	informed  bool          // a turn has been given since the line was last idle
-	emptyAt   time.Duration // when the bucket is, or was, at zero tokens
-	askFrom   time.Duration // the same, but counting only our share of the tokens that are left
-	heldUntil time.Duration
+	emptyAt   clock.Instant // when the bucket is, or was, at zero tokens
+	askFrom   clock.Instant // the same, but counting only our share of the tokens that are left
+	heldUntil clock.Instant
 	failure   *failure // set if that call failed
 }
 
@@ -82,7 +82,7 @@ func (l *line) takeTurn(ctx context.Context, ask func() <-chan result, patience 
 		}
 	case !canFallBack && l.informed && expected > now:
 		// One failed call must not fail a whole backlog. Redis may be back by this one's turn.
-		return &detour{wait: expected - now}, nil
+		return &detour{wait: expected.Sub(now)}, nil
 	default: // a call ahead has paid the timeout
 		return nil, l.failure.err
 	}
@@ -92,11 +92,11 @@ func (l *line) takeTurn(ctx context.Context, ask func() <-chan result, patience 
 // awaitAsking waits until the request has a spare turn, or may ask for one. It
 // refuses as soon as the turn is known to be past the deadline. It and the methods
 // below need l.mu held, unless they take it.
-func (l *line) awaitAsking(ctx context.Context, arrived, expected time.Duration) error {
-	deadline := clock.Add(arrived, clock.Left(ctx))
+func (l *line) awaitAsking(ctx context.Context, arrived, expected clock.Instant) error {
+	deadline := arrived.Add(clock.Left(ctx))
 	late := expected > max(deadline, arrived)
 	if !late {
-		_, ok := l.toAsk.Wait(ctx, &l.mu, arrived, clock.Never, func(now time.Duration) time.Duration {
+		_, ok := l.toAsk.Wait(ctx, &l.mu, arrived, clock.Never, func(now clock.Instant) clock.Instant {
 			l.dropPassedSpares(now)
 			late = l.earliestTurn(now, 0) > max(deadline, now)
 			switch {
@@ -105,7 +105,7 @@ func (l *line) awaitAsking(ctx context.Context, arrived, expected time.Duration)
 			case l.calls == maxCalls:
 				return clock.Never
 			}
-			return clock.Add(l.askFrom, l.timeFor(l.calls)) - reserveAhead
+			return l.askFrom.Add(l.timeFor(l.calls) - reserveAhead)
 		})
 		if !ok {
 			return limit.ContextError(ctx)
@@ -149,7 +149,7 @@ func (l *line) record(r result) (*detour, error) {
 		return nil, r.err
 	}
 	verdict, wait, hold := r.reply[0], duration(r.reply[1]), duration(r.reply[2])
-	l.failure, l.heldUntil = nil, clock.Add(now, hold)
+	l.failure, l.heldUntil = nil, now.Add(hold)
 	switch verdict {
 	case held:
 		return &detour{wait: wait, held: true}, nil
@@ -157,8 +157,8 @@ func (l *line) record(r result) (*detour, error) {
 		return nil, limit.ErrDeadline
 	}
 	// The wait is negative if tokens are left: it is how long ago the bucket was empty.
-	l.informed, l.emptyAt, l.askFrom = true, max(now+wait, 0), now+max(wait, wait/assumedProcesses)
-	l.turns = append(l.turns, now+max(wait, 0))
+	l.informed, l.emptyAt, l.askFrom = true, max(now.Add(wait), 0), now.Add(max(wait, wait/assumedProcesses))
+	l.turns = append(l.turns, now.Add(max(wait, 0)))
 	slices.Sort(l.turns)
 	if last := l.turns[len(l.turns)-1]; last > now { // perhaps from a later reply, which overtook this one
 		l.emptyAt, l.askFrom = last, last
@@ -171,13 +171,13 @@ func (l *line) record(r result) (*detour, error) {
 func (l *line) awaitTurn(ctx context.Context, patience func() time.Duration) (*detour, error) {
 	defer l.toAsk.Wake()
 	now := clock.Now()
-	ignoresHold := l.heldUntil-now > max(patience(), 0)
-	now, ok := l.forTurn.Wait(ctx, &l.mu, now, clock.Never, func(time.Duration) time.Duration { return l.turns[0] })
+	ignoresHold := l.heldUntil.Sub(now) > max(patience(), 0)
+	now, ok := l.forTurn.Wait(ctx, &l.mu, now, clock.Never, func(clock.Instant) clock.Instant { return l.turns[0] })
 	if !ok {
 		return nil, limit.ContextError(ctx)
 	}
 	l.turns = slices.Delete(l.turns, 0, 1)
-	if hold := l.heldUntil - now; !ignoresHold && hold > 0 && hold <= patience() {
+	if hold := l.heldUntil.Sub(now); !ignoresHold && hold > 0 && hold <= patience() {
 		return &detour{}, nil // a hold began meanwhile, and Redis will say when to come back
 	}
 	return nil, nil //nolint:nilnil // no detour
@@ -187,25 +187,25 @@ func (l *line) hasSpare() bool { return len(l.turns) > l.forTurn.Len() }
 
 // dropPassedSpares forgets the turns that came with nobody waiting. Used late, they
 // would leave together with others' turns, as a burst above the limit.
-func (l *line) dropPassedSpares(now time.Duration) {
+func (l *line) dropPassedSpares(now clock.Instant) {
 	if l.forTurn.Len() == 0 {
-		l.turns = slices.DeleteFunc(l.turns, func(turn time.Duration) bool { return turn < now })
+		l.turns = slices.DeleteFunc(l.turns, func(turn clock.Instant) bool { return turn < now })
 	}
 }
 
 // earliestTurn returns the soonest that a request could go, if this many others
 // without a turn are ahead of it. Other processes can only make it later.
-func (l *line) earliestTurn(now time.Duration, ahead int) time.Duration {
+func (l *line) earliestTurn(now clock.Instant, ahead int) clock.Instant {
 	place := l.forTurn.Len() + l.calls + ahead
 	if place < len(l.turns) {
 		return l.turns[place]
 	}
 	needed := place + 1 - len(l.turns)
-	ifFull := clock.Add(now, l.timeFor(max(0, needed-l.burst)))
+	ifFull := now.Add(l.timeFor(max(0, needed-l.burst)))
 	if !l.informed {
 		return ifFull
 	}
-	return max(ifFull, clock.Add(l.emptyAt, l.timeFor(needed)))
+	return max(ifFull, l.emptyAt.Add(l.timeFor(needed)))
 }
 
 // timeFor returns how long the bucket takes to earn n turns.
@@ -215,11 +215,11 @@ func (l *line) timeFor(n int) time.Duration { return clock.Seconds(float64(n) / 
 func (l *line) hold(d time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.heldUntil = clock.Add(clock.Now(), d)
+	l.heldUntil = clock.Now().Add(d)
 }
 
 // lastTurn returns the instant of the latest turn that the line has, or zero.
-func (l *line) lastTurn() time.Duration {
+func (l *line) lastTurn() clock.Instant {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.turns) == 0 {

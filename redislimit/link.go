@@ -53,7 +53,7 @@ func (g gate) Members(string) []limit.Gate {
 	return nil
 }
 
-func (g gate) KeepFor(lastUsed time.Duration) time.Duration {
+func (g gate) KeepFor(lastUsed clock.Instant) time.Duration {
 	return limit.GateOf(g.options().fallback).KeepFor(lastUsed)
 }
 

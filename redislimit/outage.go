@@ -21,7 +21,7 @@ const (
 
 // A failure is a call to Redis that failed.
 type failure struct {
-	at  time.Duration // an instant
+	at  clock.Instant
 	err error
 }
 
@@ -42,7 +42,7 @@ func (k *link) usesFallback(o options) bool {
 	if o.fallback == nil || f == nil {
 		return false
 	}
-	age := clock.Now() - f.at
+	age := clock.Now().Sub(f.at)
 	if age > trustFailureFor+o.timeout {
 		return false
 	}

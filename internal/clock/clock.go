@@ -1,4 +1,4 @@
-// Package clock is a monotonic clock whose instants are plain durations: cheaper
+// Package clock is a monotonic clock whose instants are plain numbers: cheaper
 // to read, store and compare than a time.Time. It follows testing/synctest.
 package clock
 
@@ -8,8 +8,15 @@ import (
 	"time"
 )
 
-// Never is later than every instant and longer than every wait.
-const Never time.Duration = math.MaxInt64
+// An Instant is a reading of the clock. The zero Instant is long past.
+type Instant int64
+
+const (
+	// Never is later than every other instant.
+	Never Instant = math.MaxInt64
+	// Forever is longer than every other duration.
+	Forever time.Duration = math.MaxInt64
+)
 
 // century keeps zero in the past even under synctest, whose clock starts in 2000.
 const century = 100 * 365 * 24 * time.Hour
@@ -17,38 +24,41 @@ const century = 100 * 365 * 24 * time.Hour
 var origin = time.Now()
 
 // Now returns the current instant.
-func Now() time.Duration { return time.Since(origin) + century }
+func Now() Instant { return Instant(time.Since(origin) + century) }
 
 // Add returns t+d, or Never if that overflows. t must not be negative.
-func Add(t, d time.Duration) time.Duration {
-	if d > Never-t {
+func (t Instant) Add(d time.Duration) Instant {
+	if d > Never.Sub(t) {
 		return Never
 	}
-	return t + d
+	return t + Instant(d)
 }
 
-// Seconds converts s, which must not be negative, saturating at Never.
+// Sub returns the time from earlier to t.
+func (t Instant) Sub(earlier Instant) time.Duration { return time.Duration(t - earlier) }
+
+// Seconds converts s, which must not be negative, saturating at Forever.
 func Seconds(s float64) time.Duration {
-	if ns := math.Round(s * 1e9); ns < float64(Never) {
+	if ns := math.Round(s * 1e9); ns < float64(Forever) {
 		return time.Duration(ns)
 	}
-	return Never
+	return Forever
 }
 
-// Left returns the time until ctx's deadline, or Never if it has none.
+// Left returns the time until ctx's deadline, or Forever if it has none.
 func Left(ctx context.Context) time.Duration {
 	if deadline, ok := ctx.Deadline(); ok {
 		return time.Until(deadline)
 	}
-	return Never
+	return Forever
 }
 
 // Sleep blocks until the instant until, a signal on wake (which may be nil) or
 // the end of ctx, and returns ctx.Err().
-func Sleep(ctx context.Context, until time.Duration, wake <-chan struct{}) error {
+func Sleep(ctx context.Context, until Instant, wake <-chan struct{}) error {
 	var due <-chan time.Time
 	if until != Never {
-		d := until - Now()
+		d := until.Sub(Now())
 		if d <= 0 {
 			return ctx.Err()
 		}
@@ -63,12 +73,3 @@ func Sleep(ctx context.Context, until time.Duration, wake <-chan struct{}) error
 	}
 	return ctx.Err()
 }
-
-// An Instant is a reading of the clock. The zero Instant is long past.
-type Instant time.Duration
-
-// Add returns t+d, which saturates.
-func (t Instant) Add(d time.Duration) Instant { return Instant(Add(time.Duration(t), d)) }
-
-// Sub returns the time from earlier to t.
-func (t Instant) Sub(earlier Instant) time.Duration { return time.Duration(t - earlier) }

@@ -11,14 +11,14 @@ import (
 
 func TestArithmeticSaturates(t *testing.T) {
 	for i, tt := range []struct{ got, want time.Duration }{
-		{Add(1, 2), 3},
-		{Add(5, -2), 3},
-		{Add(1, Never), Never},
-		{Add(Never, Never), Never},
+		{Instant(1).Add(2).Sub(0), 3},
+		{Instant(5).Add(-2).Sub(0), 3},
+		{Instant(1).Add(Forever).Sub(Never), 0},
+		{Never.Add(Forever).Sub(Never), 0},
 		{Seconds(0.34), 340 * time.Millisecond},
-		{Seconds(9223372037), Never},
-		{Seconds(math.Inf(1)), Never},
-		{Left(context.Background()), Never},
+		{Seconds(9223372037), Forever},
+		{Seconds(math.Inf(1)), Forever},
+		{Left(context.Background()), Forever},
 	} {
 		if tt.got != tt.want {
 			t.Errorf("case %d: got %v, want %v", i, tt.got, tt.want)
@@ -36,14 +36,14 @@ func TestSleep(t *testing.T) {
 		}
 		check := func(err, want error, at time.Duration) {
 			t.Helper()
-			if !errors.Is(err, want) || Now()-began != at {
-				t.Errorf("got %v at %v, want %v at %v", err, Now()-began, want, at)
+			if !errors.Is(err, want) || Now().Sub(began) != at {
+				t.Errorf("got %v at %v, want %v at %v", err, Now().Sub(began), want, at)
 			}
 		}
 		wake := make(chan struct{})
 		time.AfterFunc(2*time.Second, func() { close(wake) })
 		check(Sleep(ctx, 0, nil), nil, 0)
-		check(Sleep(ctx, began+time.Second, wake), nil, time.Second)
+		check(Sleep(ctx, began.Add(time.Second), wake), nil, time.Second)
 		check(Sleep(ctx, Never, wake), nil, 2*time.Second)
 		check(Sleep(ctx, Never, nil), context.DeadlineExceeded, time.Minute)
 		check(Sleep(ctx, 0, nil), context.DeadlineExceeded, time.Minute)

@@ -89,7 +89,7 @@ func TestWait(t *testing.T) {
 		"Retry-After: +5":                   Absent,
 		"Retry-After: 0x10":                 Absent,
 		"Retry-After: Inf":                  Absent,
-		"Retry-After: 9223372037":           clock.Never,
+		"Retry-After: 9223372037":           clock.Forever,
 		"Retry-After: 9\nRetry-After: 5":    9 * s,
 		"Retry-After-Ms: 0\nRetry-After: 2": 2 * s,
 
@@ -98,7 +98,7 @@ func TestWait(t *testing.T) {
 		"Retry-After: Fri, 15 Jan 2027 12:00:30 UTC":   30 * s,
 		"Retry-After: Fri, 15 Jan 2027 13:00:30 +0100": 30 * s,
 		"Retry-After: Friday, 15-Jan-27 12:00:30 PST":  Absent,
-		"Retry-After: Fri, 31 Dec 9999 23:59:59 GMT":   clock.Never,
+		"Retry-After: Fri, 31 Dec 9999 23:59:59 GMT":   clock.Forever,
 
 		"Retry-After: 1\nX-Retry-In: 39.5ms": 39500 * time.Microsecond,
 		"Retry-After: 1\nX-Retry-In: -3ms":   s,

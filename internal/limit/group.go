@@ -21,7 +21,7 @@ type Group struct {
 func (g *Group) Members(string) []Gate { return g.Gates }
 
 // KeepFor implements [Gate].
-func (g *Group) KeepFor(lastUsed time.Duration) (keep time.Duration) {
+func (g *Group) KeepFor(lastUsed clock.Instant) (keep time.Duration) {
 	for _, gate := range g.Gates {
 		keep = max(keep, gate.KeepFor(lastUsed))
 	}
@@ -52,14 +52,14 @@ type PerKey struct {
 	mu        sync.Mutex
 	entries   map[string]*entry
 	sweepSize int
-	sweepAt   time.Duration
+	sweepAt   clock.Instant
 }
 
 // An entry is one key's limiter. It is also a Gate, so that a Plan releases it.
 type entry struct {
 	Open
 	key       string
-	keepUntil time.Duration // as of the latest sweep
+	keepUntil clock.Instant // as of the latest sweep
 	users     atomic.Int32  // the Plans that have not released it
 	lastUsed  atomic.Int64  // the instant of the latest release
 
@@ -91,7 +91,7 @@ func (p *PerKey) Members(key string) []Gate {
 
 // KeepFor implements [Gate], for a PerKey inside another. Unless it is shared it has
 // only one key, so any idle entry answers for it.
-func (p *PerKey) KeepFor(lastUsed time.Duration) time.Duration {
+func (p *PerKey) KeepFor(lastUsed clock.Instant) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, e := range p.entries {
@@ -109,14 +109,14 @@ func (e *entry) Release() {
 
 // sweep drops the keys whose time is up, and all but maxSpare of those that are only
 // worth keeping. It builds a new map, since a Go map never gives memory back.
-func (p *PerKey) sweep(now time.Duration) {
+func (p *PerKey) sweep(now clock.Instant) {
 	kept := map[string]*entry{}
 	var spare []*entry
 	for _, e := range p.entries {
 		e.keepUntil = clock.Never
 		if e.users.Load() == 0 {
-			lastUsed := time.Duration(e.lastUsed.Load())
-			e.keepUntil = clock.Add(lastUsed, max(keepIdle, e.gates[1].KeepFor(lastUsed)))
+			lastUsed := clock.Instant(e.lastUsed.Load())
+			e.keepUntil = lastUsed.Add(max(keepIdle, e.gates[1].KeepFor(lastUsed)))
 		}
 		if e.keepUntil == clock.Never {
 			kept[e.key] = e
@@ -129,5 +129,5 @@ func (p *PerKey) sweep(now time.Duration) {
 		kept[e.key] = e
 	}
 	p.entries, p.sweepSize = kept, max(minSweepSize, 2*len(kept))
-	p.sweepAt = now + max(minSweepPeriod, time.Duration(len(kept))*periodPerKey)
+	p.sweepAt = now.Add(max(minSweepPeriod, time.Duration(len(kept))*periodPerKey))
 }

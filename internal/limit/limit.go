@@ -16,6 +16,8 @@ import (
 	"reflect"
 	"strings"
 	"time"
+
+	"github.com/retry/retry/internal/clock"
 )
 
 // A Limiter is a retry.RateLimiter.
@@ -41,10 +43,10 @@ type Gate interface {
 	// Release is called once by each Plan that has this gate, when it is done.
 	Release()
 	// KeepFor returns how long after the instant lastUsed a [PerKey] should keep the
-	// key that owns this gate: clock.Never while a new limiter would admit more than
+	// key that owns this gate: clock.Forever while a new limiter would admit more than
 	// this one. Use by other keys is no reason to keep it, since a limiter that they
 	// share may never recover, and outlives this key anyway.
-	KeepFor(lastUsed time.Duration) time.Duration
+	KeepFor(lastUsed clock.Instant) time.Duration
 }
 
 // Open is the Gate that admits everything.
@@ -59,7 +61,7 @@ func (Open) Charge(context.Context, Request) (int64, error)  { return 0, nil }
 func (Open) Refund(context.Context, int64)                   {}
 func (Open) Hold(context.Context, time.Duration)             {}
 func (Open) Release()                                        {}
-func (Open) KeepFor(time.Duration) time.Duration             { return 0 }
+func (Open) KeepFor(clock.Instant) time.Duration             { return 0 }
 
 //revive:enable:exported
 
@@ -126,7 +128,7 @@ func (o opaque) Wait(ctx context.Context, r Request) (*Payment, error) {
 	return nil, err
 }
 
-func (opaque) KeepFor(time.Duration) time.Duration { return keepUnknown }
+func (opaque) KeepFor(clock.Instant) time.Duration { return keepUnknown }
 
 // IsNil reports whether x is nil, or a nil pointer in an interface.
 func IsNil(x any) bool {

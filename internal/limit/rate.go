@@ -78,7 +78,7 @@ func (g rateGate) waitInLine(ctx context.Context) error {
 		}
 	}()
 	tokensShort := float64(l.waiters.Len()+1-len(l.turns)) - g.limiter.Tokens()
-	if left := clock.Left(ctx); left != clock.Never && tokensShort > left.Seconds()*float64(g.limiter.Limit()) {
+	if left := clock.Left(ctx); left != clock.Forever && tokensShort > left.Seconds()*float64(g.limiter.Limit()) {
 		return ErrDeadline
 	}
 	_, ok := l.waiters.Wait(ctx, &linesMu, clock.Now(), clock.Never, l.nextTurn)
@@ -91,7 +91,7 @@ func (g rateGate) waitInLine(ctx context.Context) error {
 
 // nextTurn reserves the turns that are due soon, and returns when the first waiter
 // may go or should look again.
-func (l *line) nextTurn(now time.Duration) time.Duration {
+func (l *line) nextTurn(now clock.Instant) clock.Instant {
 	// To give a turn up may lose our place among the limiter's other users, so that
 	// is done only for a large gain.
 	if len(l.turns) > 0 && l.turns[0].Delay() > recheckEvery && (!l.turns[0].OK() || l.limiter.Limit() > 2*l.rate) {
@@ -100,7 +100,7 @@ func (l *line) nextTurn(now time.Duration) time.Duration {
 	for n := len(l.turns); n == 0 || n < l.waiters.Len() && l.turns[n-1].Delay() < reserveAhead; n++ {
 		l.rate, l.turns = l.limiter.Limit(), append(l.turns, l.limiter.Reserve())
 	}
-	return now + min(l.turns[0].Delay(), recheckEvery)
+	return now.Add(min(l.turns[0].Delay(), recheckEvery))
 }
 
 // cancelTurns gives the turns back, latest first, since only the latest is refunded in full.
@@ -111,11 +111,11 @@ func (l *line) cancelTurns() {
 	l.turns = nil
 }
 
-func (g rateGate) KeepFor(lastUsed time.Duration) time.Duration {
+func (g rateGate) KeepFor(lastUsed clock.Instant) time.Duration {
 	perSecond, burst := g.limiter.Limit(), float64(g.limiter.Burst())
-	refilledSince := (clock.Now() - lastUsed).Seconds() * float64(perSecond)
+	refilledSince := clock.Now().Sub(lastUsed).Seconds() * float64(perSecond)
 	if perSecond < rate.Inf && g.limiter.Tokens() < burst && refilledSince <= burst {
-		return clock.Never
+		return clock.Forever
 	}
 	return 0
 }

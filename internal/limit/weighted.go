@@ -26,8 +26,8 @@ type Weighted struct {
 	plainWaiters int // those with no Cost, each of which is sure to take one token
 
 	missing    float64       // tokens that the bucket lacks to be full; above Burst if overdrawn
-	refilledAt time.Duration // the instant up to which missing allows for the refill
-	lastPaidAt time.Duration
+	refilledAt clock.Instant // the instant up to which missing allows for the refill
+	lastPaidAt clock.Instant
 
 	unsettled       int     // estimates that have been paid and not yet settled
 	unsettledTokens float64 // their sum, which is the most that refunds could bring
@@ -89,16 +89,16 @@ func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 	w.refill(now)
 	// Refuse only a wait that would be too long even if every estimate were refunded.
 	shortestWait := w.timeUntil(float64(w.plainWaiters) + p.tokens - min(w.unsettledTokens, w.missing))
-	if left := clock.Left(ctx); left != clock.Never && shortestWait > 0 && shortestWait >= left {
+	if left := clock.Left(ctx); left != clock.Forever && shortestWait > 0 && shortestWait >= left {
 		return ErrDeadline
 	}
 	if !p.estimated {
 		w.plainWaiters++
 		defer func() { w.plainWaiters-- }()
 	}
-	now, ok := w.waiters.Wait(ctx, &w.mu, now, clock.Never, func(now time.Duration) time.Duration {
+	now, ok := w.waiters.Wait(ctx, &w.mu, now, clock.Never, func(now clock.Instant) clock.Instant {
 		w.refill(now)
-		return clock.Add(now, w.timeUntil(p.tokens))
+		return now.Add(w.timeUntil(p.tokens))
 	})
 	if !ok {
 		return ContextError(ctx)
@@ -113,8 +113,8 @@ func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 }
 
 // refill adds the tokens earned up to now. It and the methods below need w.mu held.
-func (w *Weighted) refill(now time.Duration) {
-	elapsed := max(0, now-w.refilledAt) // each synctest bubble sets the clock back
+func (w *Weighted) refill(now clock.Instant) {
+	elapsed := max(0, now.Sub(w.refilledAt)) // each synctest bubble sets the clock back
 	w.missing, w.refilledAt = max(0, w.missing-elapsed.Seconds()*w.Rate), now
 }
 
@@ -165,14 +165,14 @@ func (w *Weighted) credit(debit uint64, tokens float64) {
 }
 
 // KeepFor implements [Gate].
-func (w *Weighted) KeepFor(lastUsed time.Duration) time.Duration {
+func (w *Weighted) KeepFor(lastUsed clock.Instant) time.Duration {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.refill(clock.Now())
 	switch {
 	case w.lastPaidAt > lastUsed: // another key shares it
 	case w.missing > 0:
-		return clock.Never
+		return clock.Forever
 	case w.unsettled > 0: // the real cost may prove higher, or never be told
 		return keepUnknown
 	}

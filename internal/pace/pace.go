@@ -102,8 +102,6 @@ func (c *Call) traits() *trait.Values {
 
 var seed = maphash.MakeSeed()
 
-func readClock() clock.Instant { return clock.Instant(clock.Now()) }
-
 // A Pacer is safe for concurrent use. The zero value is ready.
 type Pacer struct{ shards [256]atomic.Pointer[shard] }
 
@@ -126,7 +124,7 @@ func (p *Pacer) AdmitAtOnce(c *Call) bool {
 	if c.shard.watched.Load() {
 		return false
 	}
-	c.shard.sent(c, readClock())
+	c.shard.sent(c, clock.Now())
 	return true
 }
 
@@ -147,7 +145,7 @@ func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 	if s.watched.Load() || o.Kind > Served || warned {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		now := readClock()
+		now := clock.Now()
 		s.release(c, now)
 		if o.Kind != Unknown {
 			advice = s.learnLimit(c, o, warned, now)

@@ -13,7 +13,7 @@ func (p *Pacer) Untroubled(c *Call) bool {
 	s := c.shard
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := readClock()
+	now := clock.Now()
 	limited, failing := s.binding(c, limits), s.binding(c, faults)
 	return (limited == nil || limited.status(now).Reason == "") && (failing == nil || failing.health.failingSince == 0)
 }
@@ -32,7 +32,7 @@ const maxStatuses = 100
 
 // Statuses describes the scopes that are holding calls, those with the most waiting first.
 func (p *Pacer) Statuses() (all []Status) {
-	now := readClock()
+	now := clock.Now()
 	for i := range p.shards {
 		if s := p.shards[i].Load(); s != nil && s.watched.Load() {
 			s.mu.Lock()

@@ -46,7 +46,7 @@ const (
 func (p *Pacer) Admit(ctx context.Context, c *Call, startBy clock.Instant) error {
 	c.shard.mu.Lock()
 	defer c.shard.mu.Unlock()
-	w := waiter{Call: *c, ctx: ctx, now: readClock(), startBy: startBy}
+	w := waiter{Call: *c, ctx: ctx, now: clock.Now(), startBy: startBy}
 	if sc := c.shard.covering(&w.Call, limits); sc != nil && c.attempts == 0 && sc.pattern.Arrived(w.traits()) {
 		sc.requeue()
 	}
@@ -65,7 +65,7 @@ func (p *Pacer) Admit(ctx context.Context, c *Call, startBy clock.Instant) error
 // If not, it is as if it had never been admitted. That other queue may have filled before
 // the limit was known, and may empty faster than the pace.
 func (p *Pacer) Leave(c *Call) bool {
-	s, t, now := c.shard, &c.ticket, readClock()
+	s, t, now := c.shard, &c.ticket, clock.Now()
 	if !s.watched.Load() || t.forced || now.Sub(t.sent) <= timerSlack {
 		t.sent = now
 		return true
@@ -102,16 +102,16 @@ type waiter struct {
 // has. It also ends at until, with ctx, or when the call may belong elsewhere.
 func (w *waiter) queue(sc *scope, until clock.Instant, opens func() clock.Instant) (turn bool) {
 	began, q := w.now, sc.waiters
-	now, _ := q.Wait(w.ctx, &w.shard.mu, time.Duration(w.now), time.Duration(until), func(now time.Duration) time.Duration {
-		w.now = clock.Instant(now)
+	now, _ := q.Wait(w.ctx, &w.shard.mu, w.now, until, func(now clock.Instant) clock.Instant {
+		w.now = now
 		if sc.waiters != q || w.shard.binding(&w.Call, sc.concern) != sc {
 			return 0
 		}
 		at := opens()
 		turn = at <= w.now
-		return time.Duration(at)
+		return at
 	})
-	w.now = clock.Instant(now)
+	w.now = now
 	w.waited += w.now.Sub(began)
 	return turn && w.ctx.Err() == nil
 }
@@ -120,7 +120,7 @@ func (w *waiter) queue(sc *scope, until clock.Instant, opens func() clock.Instan
 // this much room before the deadline.
 func (w *waiter) latest(room time.Duration) clock.Instant {
 	latest := w.now.Add(clock.Left(w.ctx))
-	if latest != clock.Instant(clock.Never) {
+	if latest != clock.Never {
 		latest = latest.Add(-room)
 	}
 	if w.startBy != 0 {
@@ -132,7 +132,7 @@ func (w *waiter) latest(room time.Duration) clock.Instant {
 // overloadedAt returns when the call's MaxWait runs out.
 func (w *waiter) overloadedAt() clock.Instant {
 	if w.MaxWait <= 0 {
-		return clock.Instant(clock.Never)
+		return clock.Never
 	}
 	return w.now.Add(max(0, w.MaxWait-w.waited))
 }
@@ -151,7 +151,7 @@ func (w *waiter) paysBudget() bool {
 func (w *waiter) awaitHealth() error {
 	patience := w.MaxBackoff
 	if w.Retries == math.MaxInt {
-		patience = clock.Never
+		patience = clock.Forever
 	} else if w.last == Busy && w.shard.serving(&w.Call, w.now) {
 		patience = max(patience, busyGrace)
 	}

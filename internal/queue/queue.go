@@ -7,7 +7,6 @@ import (
 	"container/list"
 	"context"
 	"sync"
-	"time"
 
 	"github.com/retry/retry/internal/clock"
 )
@@ -36,7 +35,7 @@ func (q *Queue) Wake() {
 // Wait is called and returns with mu held, so the caller takes what it waited for
 // before the next waiter looks. The caller passes its own reading of the clock as now.
 // Wait returns the latest reading, and false if ctx ended or the instant until came first.
-func (q *Queue) Wait(ctx context.Context, mu *sync.Mutex, now, until time.Duration, opens func(now time.Duration) time.Duration) (time.Duration, bool) {
+func (q *Queue) Wait(ctx context.Context, mu *sync.Mutex, now, until clock.Instant, opens func(now clock.Instant) clock.Instant) (clock.Instant, bool) {
 	if q.Len() == 0 && opens(now) <= now {
 		return now, true
 	}

@@ -22,12 +22,12 @@ func TestWakeShowsAnEarlierOpening(t *testing.T) {
 		time.AfterFunc(time.Second, func() {
 			mu.Lock()
 			defer mu.Unlock()
-			opens = began + 2*time.Second
+			opens = began.Add(2 * time.Second)
 			q.Wake()
 		})
-		now, ok := q.Wait(t.Context(), &mu, began, clock.Never, func(time.Duration) time.Duration { return opens })
-		if !ok || now-began != 2*time.Second {
-			t.Errorf("got %v after %v, want true after 2s", ok, now-began)
+		now, ok := q.Wait(t.Context(), &mu, began, clock.Never, func(clock.Instant) clock.Instant { return opens })
+		if !ok || now.Sub(began) != 2*time.Second {
+			t.Errorf("got %v after %v, want true after 2s", ok, now.Sub(began))
 		}
 	})
 }
@@ -41,25 +41,25 @@ func TestOrderAndCostWithWaitersLeaving(t *testing.T) {
 		var served []int
 		rng := rand.New(rand.NewPCG(1, 1))
 		began, looks := clock.Now(), 0
-		due := func() time.Duration { return began + time.Duration(len(served)+1)*time.Second }
+		due := func() clock.Instant { return began.Add(time.Duration(len(served)+1) * time.Second) }
 		for i := range waiters {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			leaves, until := began+time.Duration(rng.IntN(waiters))*time.Second, clock.Never
+			leaves, until := began.Add(time.Duration(rng.IntN(waiters))*time.Second), clock.Never
 			switch i % 3 {
 			case 0:
 				leaves = clock.Never
 			case 1:
-				time.AfterFunc(leaves-began, cancel)
+				time.AfterFunc(leaves.Sub(began), cancel)
 			case 2:
 				until = leaves
 			}
 			wg.Go(func() {
 				mu.Lock()
 				defer mu.Unlock()
-				now, ok := q.Wait(ctx, &mu, began, until, func(time.Duration) time.Duration { looks++; return due() })
+				now, ok := q.Wait(ctx, &mu, began, until, func(clock.Instant) clock.Instant { looks++; return due() })
 				if ok && now != due() || !ok && now != leaves {
-					t.Errorf("waiter %d got %v after %v", i, ok, now-began)
+					t.Errorf("waiter %d got %v after %v", i, ok, now.Sub(began))
 				}
 				if ok {
 					served = append(served, i)

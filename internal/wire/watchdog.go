@@ -33,7 +33,7 @@ type watchdog struct {
 	times   span
 
 	mu    sync.Mutex
-	dueAt time.Duration // the instant that the limit ends, or clock.Never during a pause
+	dueAt clock.Instant // when the limit ends, or clock.Never during a pause
 	// The timer is not moved by each start and pause, which would slow a fast body. When
 	// it runs out early, it is set again.
 	timer                    *time.Timer
@@ -55,7 +55,7 @@ func (w *watchdog) start() {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.dueAt = clock.Add(clock.Now(), w.limit)
+	w.dueAt = clock.Now().Add(w.limit)
 	if !w.timerSet && !w.stopped {
 		w.timer, w.timerSet = time.AfterFunc(w.limit, w.fire), true
 	}
@@ -88,7 +88,7 @@ func (w *watchdog) fire() {
 		w.timerSet = false
 		return
 	}
-	if left := w.dueAt - clock.Now(); left > 0 {
+	if left := w.dueAt.Sub(clock.Now()); left > 0 {
 		w.timer.Reset(left)
 		return
 	}
