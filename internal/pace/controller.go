@@ -86,7 +86,8 @@ func (c *controller) onTrial() bool { return !c.throttles && c.evidence.credit <
 
 // doubtful reports whether the pace rests on too little for a call to be failed by it.
 func (c *controller) doubtful() bool {
-	return c.state == easing || c.slowing() && c.onTrial() && c.evidence.fastShare() < helpful
+	fewRefused := c.evidence.fastShare() < helpful/(2-one(c.onTrial()))
+	return c.state == easing || c.slowing() && fewRefused && (c.onTrial() || !c.meter.last().repeated)
 }
 
 // confirmed reports whether the last two measures of the limit agree.
@@ -142,8 +143,9 @@ func (c *controller) opens() clock.Instant {
 // it. The level climbs only while it is holding attempts back, and so being tested.
 func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	idle, last := now.Sub(c.lastSent), c.meter.last()
-	if c.shed { // that call was held back too
-		waited = max(waited, 2*c.gap())
+	slack := timerSlack
+	if c.shed { // that call was held back too, and the turn that it missed is not lost
+		waited, slack = max(waited, 2*c.gap()), c.gap()/2
 	}
 	c.climbed += min(waited, idle)
 	if c.state == blocked || c.state == paced && c.lastSent <= last.to && now.Sub(last.to) > rounding+c.gap() {
@@ -158,7 +160,7 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	case c.state == easing && waited == 0:
 		c.state, c.next = free, 0
 	case c.state == easing, c.state == paced:
-		c.next = max(c.next, now.Add(-timerSlack)).Add(c.gap())
+		c.next = max(c.next, now.Add(-max(slack, timerSlack))).Add(c.gap())
 	}
 	if idle > 2*longestWindow+waited { // the measure is out of date
 		c.previousBase, c.closedFor = 0, 0
@@ -205,7 +207,7 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 			c.state, c.next = paced, now
 		}
 		// Refusals from the very start, or for longer than any window, have measured nothing.
-		if last := c.meter.last(); c.slowing() && last.repeated && (last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2) {
+		if last := c.meter.last(); c.slowing() && (last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2) {
 			c.ease()
 			c.base = max(c.base, 1/shortestProbe.Seconds())
 		}

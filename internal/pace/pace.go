@@ -138,7 +138,7 @@ func (p *Pacer) Abandon(c *Call) {
 // Done records how the admitted attempt ended.
 func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 	s := c.shard
-	warned := o.Allowance.low(int(s.inFlight.Add(-1)))
+	warned := o.Allowance.low(int(s.inFlight.Load()) - 1)
 	if o.Kind == Served {
 		s.servedAt.Store(int64(c.ticket.sent))
 	}
@@ -146,11 +146,14 @@ func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		now := clock.Now()
+		s.inFlight.Add(-1) // under the lock, or a new scope would count this attempt out twice
 		s.release(c, now)
 		if o.Kind != Unknown {
 			advice = s.learnLimit(c, o, warned, now)
 			s.learnFault(c, o, now)
 		}
+	} else {
+		s.inFlight.Add(-1)
 	}
 	c.admitted, c.countedIn, c.ticket, c.last, c.lastDelay = false, nil, ticket{}, o.Kind, o.Delay
 	c.attempts++

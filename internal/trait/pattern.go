@@ -158,7 +158,7 @@ func (p *Pattern) Troubled(v *Values, retry bool) (culprit Set) {
 		if r.last != v[i] {
 			r.last, r.run = v[i], 0
 		}
-		if othersServed.has(i) {
+		if othersServed.has(i) || p.open.has(i) && r.strangers > 0 {
 			r.run++
 		}
 		if r.run == narrowAfter {
@@ -190,11 +190,11 @@ func (p *Pattern) Spared(v *Values, proof bool) {
 }
 
 // Arrived takes in a call's first attempt. It reports whether that freed other requests,
-// by showing that a trait's values recur.
+// by showing that a trait's values recur while other values are being served.
 func (p *Pattern) Arrived(v *Values) (freed bool) {
 	wasOpen := p.open
 	for i := range p.wild.all {
-		if p.find(v[i]).member() {
+		if p.find(v[i]).member() && p.records[i].strangers > 0 {
 			p.records[i].recurs = true
 			p.blame(i, 0)
 		}
