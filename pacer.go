@@ -188,7 +188,7 @@ const (
 )
 
 func (p *pacing) count(counter int, n int64) {
-	for _, c := range p.counts {
+	for _, c := range &p.counts {
 		if c != nil {
 			c[counter].Add(n)
 		}

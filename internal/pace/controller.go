@@ -43,7 +43,9 @@ type controller struct {
 	base, previousBase float64
 	climbed            time.Duration // for which attempts have waited since base was set
 	refusedRate        float64       // the level at which the latest refusals began
-	proved             float64       // the base after the latest refusals that came close together
+	peak               float64       // the highest base at which many in a row were accepted
+	streak             int           // refusals in a row that came with more in flight than any success had
+	mostAccepted       int           // in flight before a success, since the last refusal
 	closedFor          time.Duration // how long they lasted, if the state was blocked
 	misses             int           // refusals in a row that the cap should have prevented
 
@@ -65,6 +67,8 @@ const (
 	agreement, shortestCalm = 1.4, 4
 	// A climb ends above its own average, so the next starts up to this much higher.
 	maxLift = 1.1
+	// If lone refusals take the rate under this share of its peak, they may be noise.
+	sunk = 0.8
 	// When blocked, the gap between probes is at most this share of the time blocked so far.
 	gapShare = 0.6
 	// probeCost is how many requests' time a probe is worth. It shortens the gaps at a
@@ -72,7 +76,7 @@ const (
 	probeCost = 20
 	// A cap is tried if answers take this many times as long as refusals, and is given up
 	// after as many misses.
-	capRatio = 4
+	capRatio = 3
 	// Servers round their delays to whole seconds.
 	rounding = time.Second
 	// timerSlack is how late a timer may fire and have its lost time made up.
@@ -86,8 +90,8 @@ func (c *controller) onTrial() bool { return !c.throttles && c.evidence.credit <
 
 // doubtful reports whether the pace rests on too little for a call to be failed by it.
 func (c *controller) doubtful() bool {
-	fewRefused := c.evidence.fastShare() < helpful/(2-one(c.onTrial()))
-	return c.state == easing || c.slowing() && fewRefused && (c.onTrial() || !c.meter.last().repeated)
+	e := &c.evidence
+	return c.state == easing || c.slowing() && (e.fast.refused < maxCredit || e.fastShare() < helpful/(2-one(c.onTrial())))
 }
 
 // confirmed reports whether the last two measures of the limit agree.
@@ -194,6 +198,9 @@ func (c *controller) ease() {
 
 // accepted takes in the answer to an attempt that the limit let through.
 func (c *controller) accepted(t ticket, now clock.Instant) {
+	if t.sent > c.lastRefused {
+		c.mostAccepted = max(c.mostAccepted, t.inFlight)
+	}
 	c.evidence.run, c.answerTime = 0, smooth(c.answerTime, now.Sub(t.sent))
 	if !c.slowing() || t.sent <= c.slowedAt {
 		c.evidence.sentFast(0)
@@ -210,6 +217,10 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		if last := c.meter.last(); c.slowing() && (last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2) {
 			c.ease()
 			c.base = max(c.base, 1/shortestProbe.Seconds())
+		}
+		// Noise beside a limit takes the rate down step by step. Only going faster can tell.
+		if c.state == paced && c.base < sunk*c.peak && !c.meter.last().repeated {
+			c.evidence.credit = -1
 		}
 		c.dismissNoise()
 	}
@@ -234,27 +245,28 @@ func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock
 	c.throttles, c.lastRefused, c.refusalTime = kind == Throttled, now, smooth(c.refusalTime, now.Sub(t.sent))
 	if c.refusingSince == 0 && fresh {
 		c.refusedRate = c.level() * one(c.state == paced)
-		c.refusingSince, c.previousBase, c.closedFor = now, c.base, 0
+		if c.state == paced && c.confirmed() && c.meter.accepted-c.meter.last().accepted > leastSample {
+			c.peak = max(c.peak, c.base)
+		}
+		c.streak = (c.streak + 1) * int(one(t.inFlight >= c.mostAccepted))
+		c.refusingSince, c.previousBase, c.closedFor, c.mostAccepted = now, c.base, 0, 0
 	}
 	c.meter.refused(t.sent, now)
 	c.weigh(t, slowed, now)
 	if !c.slowing() {
 		return
 	}
+	// A cap that was given up is tried again if refusals keep coming at the most in flight.
+	if c.state == paced && c.streak >= convincing && c.answerTime >= capRatio*c.refusalTime {
+		c.state, c.base, c.previousBase, c.streak, c.misses, c.next = capped, float64(t.inFlight), 0, 0, 0, 0
+		t.overCap = true
+	}
 	if c.state == capped && c.lowerCap(t, slowed, fresh) {
 		c.climbed, c.lastSent = 0, now
 		return
 	}
-	// A lone refusal may be noise, which would take the rate down step by step for ever.
-	if c.state == paced && c.evidence.lately < convincing && c.meter.rate(c.refusalTime) < c.proved*(1-2*margin) {
-		c.evidence.credit -= convincing
-		return
-	}
 	c.state = paced
 	c.rebase()
-	if c.evidence.lately >= convincing {
-		c.proved = c.base
-	}
 	c.next = now.Add(min(c.gap(), longestProbe))
 	if c.meter.last().repeated && !c.onTrial() {
 		c.block(delay, now)
@@ -268,7 +280,7 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 	case !slowed:
 		e.sentFast(1)
 		if !c.slowing() && e.excess >= convincing*(3-2*one(c.throttles)) {
-			c.state, c.slowedAt, c.previousBase = capped, now, 0
+			c.state, c.slowedAt, c.previousBase, c.peak = capped, now, 0, 0
 			e.credit = one(c.throttles) * maxCredit / 2
 		}
 	case !t.forced && c.state != capped && t.sent > c.slowedAt.Add(c.refusalTime): // the first measure takes a round trip
@@ -277,7 +289,7 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 		e.credit -= one(e.run == 0 || c.onTrial())
 	}
 	// Noise seldom refuses many in a row.
-	e.run, e.lately = e.run+1, min(e.lately+1, convincing+1)
+	e.run++
 	if byChance := convincing * (3 - 2*one(c.throttles)); e.run > byChance {
 		e.credit = max(e.credit, min(e.run-byChance, maxCredit))
 	}

@@ -7,7 +7,6 @@ type evidence struct {
 	fast, slowed tally
 	excess       float64 // refusals at full speed, beyond the tolerated share
 	credit       float64 // how many more times slowed attempts may be refused before it is noise
-	lately       float64 // refusals, less the tolerated share of the attempts since; at most a few
 	run          float64 // refusals in a row
 	noise        float64 // the share of refusals that slowing down did not cure; it fades
 }
@@ -53,7 +52,6 @@ func (e *evidence) fastShare() float64 { return e.fast.share(convincing) }
 // servedSlowly takes in the success of a slowed attempt.
 func (e *evidence) servedSlowly() {
 	e.slowed.served++
-	e.lately = max(0, e.lately-toleratedShare)
 	e.credit = min(e.credit+helpful*e.fastShare(), maxCredit)
 }
 

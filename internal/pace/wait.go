@@ -241,7 +241,9 @@ func (w *waiter) awaitTurn() error {
 		switch {
 		case err != nil:
 			return err
-		case overloaded && k.doubtful():
+		case overloaded && k.doubtful(): // more attempts at full speed will tell
+			k.state, k.next, k.heldUntil = free, 0, 0
+			sc.waiters.Wake()
 			w.countedIn, w.ticket = sc, k.sent(false, w.now)
 			return nil
 		case overloaded:
