@@ -52,9 +52,6 @@ func TestMaxWaitShedsWhatIsOverTheLimit(t *testing.T) {
 				return func(*http.Request, time.Duration) (int, []string) { return paceIf(!tokens.Allow(), status), nil }
 			}
 			maxWaitEach(t, fmt.Sprint(limit, " a second, ", status), bucket, func(t *testing.T, api *paceAPI, send paceSender) {
-				if limit == 2 && status == http.StatusServiceUnavailable {
-					t.Skip("pending")
-				}
 				got := paceStream(4*limit, length, paceItems(t, send))
 				allowed := limit * length.Seconds()
 				served, sent := float64(len(got)-got.lost())/allowed, float64(len(api.sent))/allowed

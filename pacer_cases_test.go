@@ -343,7 +343,6 @@ func TestCapOnRequestsInFlightIsFound(t *testing.T) {
 
 // This is not seeded, because the refusals have to be taken in on several processors.
 func TestCapIsFoundFromRefusalsThatComeTogether(t *testing.T) {
-	t.Skip("pending")
 	for range 30 {
 		synctest.Test(t, func(t *testing.T) {
 			api := caseSlots(1)

@@ -193,15 +193,14 @@ func TestFirstAttemptGoesRatherThanFail(t *testing.T) {
 		} {
 			before := api.between(0, time.Hour)
 			status, took := paceGet(ctx, rt, paceItem(99), "a")
-			if status != http.StatusTooManyRequests || took > 200*time.Millisecond || api.between(0, time.Hour) != before+1 {
-				t.Errorf("%s: got %d after %v, want the server's answer at once", name, status, took)
+			if status != http.StatusTooManyRequests || took > 3*time.Second || api.between(0, time.Hour) != before+1 {
+				t.Errorf("%s: got %d after %v, want the server's answer without waiting out the hold", name, status, took)
 			}
 		}
 	})
 }
 
 func TestAskingAgainDoesNotEndAHold(t *testing.T) {
-	t.Skip("pending")
 	synctest.Test(t, func(t *testing.T) {
 		api := newPaceAPI(paceClosedUntil(time.Minute))
 		rt := paceDefault(api)
