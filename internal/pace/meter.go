@@ -31,7 +31,7 @@ const (
 	leastSample = 16
 	// A long spell is the closed part of a window. Its measure starts at an earlier spell
 	// that lasted at least this share as long, and not at a stray refusal in mid-window.
-	comparable = 0.2
+	likeLength = 0.2
 )
 
 func (m *meter) last() *spell { return &m.spells[len(m.spells)-1] }
@@ -54,7 +54,7 @@ func (m *meter) refused(sent, now clock.Instant) {
 func (m *meter) rate(roundTrip time.Duration) float64 {
 	last, from := m.last(), m.spells[0]
 	for i := len(m.spells) - 2; i > 0; i-- {
-		if s := m.spells[i]; s.to.Sub(s.from).Seconds() >= comparable*last.to.Sub(last.from).Seconds() {
+		if s := m.spells[i]; s.to.Sub(s.from).Seconds() >= likeLength*last.to.Sub(last.from).Seconds() {
 			from = s
 			if last.accepted-s.accepted >= leastSample {
 				break

@@ -207,7 +207,10 @@ func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) 
 	advice.Refills = sc.countdown.moving || o.Allowance.Refills
 	// Other processes are told to wait only if nothing at all is being served.
 	if clock.Instant(s.servedAt.Load()) <= cmp.Or(k.refusingSince, t.sent) {
-		advice.Hold = max(sc.heldUntil(), k.toldUntil).Sub(now)
+		advice.Hold = sc.heldUntil().Sub(now)
+		if refused && k.meter.last().repeated && !k.onTrial() {
+			advice.Hold = max(advice.Hold, o.Delay)
+		}
 	}
 	return advice
 }

@@ -136,11 +136,12 @@ func (p *Pattern) Troubled(v *Values, retry bool) (culprit Set) {
 	}
 	for i := range p.wild.all {
 		r, known := &p.records[i], p.find(v[i])
-		if known == nil && p.open.has(i) {
+		switch {
+		case known == nil && p.open.has(i):
 			p.blame(i, 1)
-		} else if known == nil { // a few bad values among many good ones are no reason to bind them all
+		case known == nil: // a few bad values among many good ones are no reason to bind them all
 			p.blame(i, 1-min(r.strangers/rareAmong, 1))
-		} else if known.member() {
+		case known.member():
 			// The less of the traffic members are, the more it shows that they were hit again.
 			// An item's id comes back in its own retry too, so a retry shows little.
 			surprise := float32(-math.Log(float64(1 - r.strangers/attempts)))
