@@ -181,7 +181,6 @@ func paceHold(t *testing.T, rt http.RoundTripper) (wait func()) {
 }
 
 func TestFirstAttemptGoesRatherThanFail(t *testing.T) {
-	t.Skip("pending")
 	synctest.Test(t, func(t *testing.T) {
 		api := newPaceAPI(paceClosedUntil(time.Minute))
 		rt := paceDefault(api)

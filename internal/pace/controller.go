@@ -42,12 +42,14 @@ type controller struct {
 	// The level is a rate, or when capped a number in flight. It climbs from base.
 	base, previousBase float64
 	climbed            time.Duration // for which attempts have waited since base was set
-	refusedRate        float64       // the level at which the latest refusals began
 	peak               float64       // the highest base at which many in a row were accepted
-	streak             int           // refusals in a row that came with more in flight than any success had
-	mostAccepted       int           // in flight before a success, since the last refusal
-	closedFor          time.Duration // how long they lasted, if the state was blocked
-	misses             int           // refusals in a row that the cap should have prevented
+	refusedRate        float64       // the level at which the latest refusals began
+	closedFor          time.Duration // how long those lasted, if the state was blocked
+
+	// The signs for and against a cap.
+	mostAccepted int // the most that were in flight before a success, since the last refusal
+	streak       int // refusals in a row that came with at least so many in flight
+	misses       int // refusals in a row that the cap should have prevented
 
 	refusingSince, lastRefused clock.Instant // the first refusal since the last success, or zero; and the latest
 	longestRefusal             time.Duration // that has ended in a success
@@ -60,8 +62,8 @@ const (
 	// The level starts this far under the measure, and is back at it after a calm period.
 	// It is a third higher after three, and ten times after five.
 	margin = 0.03
-	// A calm period lasts for this many requests, so that its one climb costs under 2%.
-	calmRequests = 80
+	// A calm period lasts for this many requests, so that its one climb costs about 2%.
+	calmRequests = 64
 	// A measure that differs from the one before by more than this factor may be wrong. Its
 	// calm lasts only for shortestCalm requests, or as many round trips.
 	agreement, shortestCalm = 1.4, 4
@@ -88,7 +90,11 @@ func (c *controller) slowing() bool { return c.state > easing }
 // onTrial reports whether it has yet to be shown that 503s are a limit.
 func (c *controller) onTrial() bool { return !c.throttles && c.evidence.credit < convincing }
 
-// doubtful reports whether the pace rests on too little for a call to be failed by it.
+// byChance returns how many refusals together are still no sign of a limit.
+func (c *controller) byChance() float64 { return convincing * (3 - 2*one(c.throttles)) }
+
+// doubtful reports whether the pace rests on too little for a call to be failed by it: too
+// few were refused at full speed, or too small a share. Twice the share is asked of 503s.
 func (c *controller) doubtful() bool {
 	e := &c.evidence
 	return c.state == easing || c.slowing() && (e.fast.refused < maxCredit || e.fastShare() < helpful/(2-one(c.onTrial())))
@@ -154,7 +160,7 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	c.climbed += min(waited, idle)
 	if c.state == blocked || c.state == paced && c.lastSent <= last.to && now.Sub(last.to) > rounding+c.gap() {
 		// The server was refusing until now, for all that is known.
-		last.to = now - 1
+		last.to = now - 1 // the attempt that leaves now counts as after it
 		c.rebase()
 	}
 	switch {
@@ -162,7 +168,7 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 		c.closedFor = c.lastRefused.Sub(last.from) * time.Duration(one(c.throttles))
 		c.state, c.next = paced, now.Add(max(2*c.refusalTime, min(c.gap(), longestProbe)))
 	case c.state == easing && waited == 0:
-		c.state, c.next = free, 0
+		c.letGo()
 	case c.state == easing, c.state == paced:
 		c.next = max(c.next, now.Add(-max(slack, timerSlack))).Add(c.gap())
 	}
@@ -187,6 +193,9 @@ func (c *controller) rebase() {
 		c.base *= min(math.Cbrt(c.refusedRate/c.base), maxLift)
 	}
 }
+
+// letGo stops holding attempts back. What was measured is kept.
+func (c *controller) letGo() { c.state, c.next, c.heldUntil = free, 0, 0 }
 
 // ease lets go, but gently, in case there is a limit after all.
 func (c *controller) ease() {
@@ -279,7 +288,7 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 	switch {
 	case !slowed:
 		e.sentFast(1)
-		if !c.slowing() && e.excess >= convincing*(3-2*one(c.throttles)) {
+		if !c.slowing() && e.excess >= c.byChance() {
 			c.state, c.slowedAt, c.previousBase, c.peak = capped, now, 0, 0
 			e.credit = one(c.throttles) * maxCredit / 2
 		}
@@ -290,8 +299,8 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 	}
 	// Noise seldom refuses many in a row.
 	e.run++
-	if byChance := convincing * (3 - 2*one(c.throttles)); e.run > byChance {
-		e.credit = max(e.credit, min(e.run-byChance, maxCredit))
+	if e.run > c.byChance() {
+		e.credit = max(e.credit, min(e.run-c.byChance(), maxCredit))
 	}
 	if !c.throttles {
 		c.dismissNoise()

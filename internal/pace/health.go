@@ -25,7 +25,7 @@ const (
 	// With no successes, a probe goes at this share of the time that the trouble has
 	// lasted. That is all that an outage costs.
 	probeShare = 0.125
-	// The gaps between probes of any kind are within these bounds.
+	// These bound the gaps between probes. A failing service gets half the longest.
 	shortestProbe, longestProbe = 250 * time.Millisecond, 8 * time.Second
 )
 
@@ -50,6 +50,7 @@ func (h *health) down(now clock.Instant) bool {
 }
 
 // nextProbe returns when an attempt may go although the budget is spent or the service down.
+// The gap is this share of the time that it has been failing.
 func (h *health) nextProbe(share float64) clock.Instant {
 	gap := share * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
 	return h.probedAt.Add(min(max(time.Duration(gap), shortestProbe), longestProbe/2))

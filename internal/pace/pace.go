@@ -54,8 +54,8 @@ type Advice struct {
 // AdmitAtOnce and if need be Admit, then Leave if the attempt has waited elsewhere
 // since, and then Done or Abandon.
 type Call struct {
-	// Request's host and Key name the service. Nothing that is learned crosses between
-	// services. Request is nil for a function's call.
+	// Request's host and Key name the service. No scope binds another
+	// service. Request is nil for a function's call.
 	Request *http.Request
 	Key     string
 
@@ -139,7 +139,7 @@ func (p *Pacer) Abandon(c *Call) {
 func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 	s := c.shard
 	warned := o.Allowance.low(int(s.inFlight.Load()) - 1)
-	if o.Kind == Served {
+	if o.Kind == Served && int64(c.ticket.sent) > s.servedAt.Load() {
 		s.servedAt.Store(int64(c.ticket.sent))
 	}
 	if s.watched.Load() || o.Kind > Served || warned {
@@ -200,7 +200,7 @@ func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) 
 		sc.health.served(earnedUnderLimit, t.sent)
 	}
 	if outage { // which is the retry budget's job
-		k.state, k.next = free, 0
+		k.letGo()
 	}
 	sc.waiters.Wake()
 	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))

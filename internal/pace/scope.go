@@ -45,6 +45,7 @@ type scope struct {
 
 // A shard holds the scopes of the services that hash to it. While it has none, an
 // attempt takes no lock, and only adds to the counts that a new scope starts from.
+// Services that share a shard share those counts.
 type shard struct {
 	watched  atomic.Bool // it has a scope
 	inFlight atomic.Int64
@@ -80,6 +81,7 @@ func (s *shard) inherit(sc *scope, now clock.Instant) {
 	own := sc.controller.inFlight - sc.inherited
 	sc.inherited, sc.inheritedAt = max(0, int(s.inFlight.Load())-own), now
 	sc.controller.inFlight = own + sc.inherited
+	// Counting began just before since, so that an attempt sent at that instant is after it.
 	sc.controller.meter = meter{float64(s.accepted.Load()), []spell{{to: clock.Instant(s.since.Load()) - 1}}}
 }
 
@@ -168,7 +170,10 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 			return s.add(c, &scope{concern: about, narrowed: true, pattern: p.Narrowed(c.traits(), culprit)}, now)
 		}
 	} else {
-		p.Spared(c.traits(), about == faults) // one success shows that a route is not broken
+		// A stranger that is served while the members have long been refused shows as much.
+		k := &sc.controller
+		apart := !wasBound && k.state == blocked && c.ticket.sent.Sub(k.refusingSince) > 2*rounding
+		p.Spared(c.traits(), about == faults || apart) // one success shows that a route is not broken
 	}
 	if p.Open()&^wasOpen != 0 { // what was learned of the members may not hold for the rest
 		sc.controller.ease()
@@ -194,14 +199,13 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 // release stops counting the call's attempt as in flight, and forgets idle scopes.
 func (s *shard) release(c *Call, now clock.Instant) {
 	for _, sc := range s.scopes {
-		// Another service's attempts may have ended unseen, but no more than the shard's can be left.
-		ours := sc == c.countedIn
-		if !ours && sc.inherited > 0 && (c.ticket.sent <= sc.inheritedAt || sc.inherited > int(s.inFlight.Load())) {
-			sc.inherited--
-			ours = true
-		}
-		if ours {
-			sc.controller.inFlight--
+		before := sc.controller.inFlight
+		own := before - sc.inherited - int(one(sc == c.countedIn))
+		left := sc.inherited - int(one(sc != c.countedIn && c.ticket.sent <= sc.inheritedAt))
+		// Some may have ended unseen, but no more than the shard's can be left.
+		sc.inherited = max(0, min(left, int(s.inFlight.Load())-own))
+		sc.controller.inFlight = own + sc.inherited
+		if sc.controller.inFlight < before {
 			sc.waiters.Wake()
 		}
 	}

@@ -75,7 +75,8 @@ func (p *Pacer) Leave(c *Call) bool {
 	if sc := s.binding(c, limits); sc != nil {
 		k := &sc.controller
 		outdated := c.countedIn != sc || k.refusingSince != 0 && k.lastRefused > t.sent
-		if sc.heldUntil() > now || k.slowing() && (outdated || k.state == paced && now.Sub(sc.leftAt) < k.gap()/2) {
+		held := sc.heldUntil().Sub(now) // Admit has already dealt with a hold that is too long
+		if held <= c.MaxHold && (held > 0 || k.slowing() && (outdated || k.state == paced && now.Sub(sc.leftAt) < k.gap()/2)) {
 			s.inFlight.Add(-1)
 			s.accepted.Add(-1)
 			k.meter.accepted -= one(c.countedIn == sc || t.sent <= sc.inheritedAt)
@@ -170,7 +171,7 @@ func (w *waiter) awaitHealth() error {
 		case !w.paysBudget():
 			return nil
 		}
-		turn := w.queue(sc, until, func() clock.Instant { return sc.health.opens() * clock.Instant(one(w.paysBudget())) })
+		turn := w.queue(sc, until, sc.health.opens)
 		if turn {
 			sc.health.spend(w.now)
 			return nil
@@ -242,7 +243,7 @@ func (w *waiter) awaitTurn() error {
 		case err != nil:
 			return err
 		case overloaded && k.doubtful(): // more attempts at full speed will tell
-			k.state, k.next, k.heldUntil = free, 0, 0
+			k.letGo()
 			sc.waiters.Wake()
 			w.countedIn, w.ticket = sc, k.sent(false, w.now)
 			return nil
@@ -254,6 +255,9 @@ func (w *waiter) awaitTurn() error {
 			// server has, and waiting would gain the others nothing. So they count as queued.
 			sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
 			return w.jump(sc)
+		}
+		if w.closed(sc) && w.MaxWait == 0 { // more patient calls may be ahead of it
+			latest = min(latest, turnAt.Add(gap))
 		}
 		turn := w.queue(sc, min(latest, overloadedAt), func() clock.Instant {
 			opens, _, err = w.schedule(sc)

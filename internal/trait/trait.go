@@ -15,7 +15,8 @@ import (
 )
 
 // The positions of a request's traits. Path segments and query values beyond their
-// share of the positions count as part of the last one.
+// share of the positions count as part of the last one. There must be 16 positions, one
+// for each bit of a Set; as a power of two, that also survives the overflow in Of.
 const (
 	method = iota
 	credential
