@@ -487,9 +487,6 @@ func TestBrokenResourceLeavesItsNeighboursTheirRetries(t *testing.T) {
 	} {
 		for _, status := range []int{http.StatusInternalServerError, http.StatusServiceUnavailable} {
 			t.Run(fmt.Sprint(name, "/", status), func(t *testing.T) {
-				if name == "URL" && status == http.StatusServiceUnavailable {
-					t.Skip("pending")
-				}
 				caseUnharmed(t, func(t *testing.T, rt *retry.Transport) paceResults {
 					// One neighbour in five fails once, and the broken resource gets nine calls in ten.
 					seen := map[string]bool{}
@@ -525,12 +522,14 @@ func TestEveryEntryFindsTheLimit(t *testing.T) {
 			t.Run(fmt.Sprint(entry, "/", status), func(t *testing.T) {
 				for _, skewed := range []bool{true, false} {
 					paceRun(t, fmt.Sprint("skewed ", skewed), func(t *testing.T) {
-						if !skewed && status == http.StatusServiceUnavailable {
-							t.Skip("pending")
-						}
 						api := caseAPI(caseBucket(20, 10, status))
 						api.skewed = skewed
-						caseEfficient(t, api, pacePool(16, 610, paceItems(t, newSender(api, retry.Policy{}))), 16, 30*time.Second)
+						got := pacePool(16, 610, paceItems(t, newSender(api, retry.Policy{})))
+						if skewed || status != http.StatusServiceUnavailable {
+							caseEfficient(t, api, got, 16, 30*time.Second)
+						} else if got.lost() > 0 { // 503s in lockstep can pass for noise, which costs refusals
+							t.Error(got)
+						}
 					})
 				}
 			})

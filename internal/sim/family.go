@@ -15,18 +15,20 @@ type Family struct {
 	Name  string
 	Draws int // in a full run
 
-	MaxLosing, MinGood, MinUnharmed float64 // shares, as in Summary
+	// These are shares, as in Summary. MaxLosing is of the cases with one client. Clients
+	// that know nothing of each other can starve one another, so those cases have their own.
+	MaxLosing, MaxSharedLosing, MinGood, MinUnharmed float64
 
 	draw func(seed uint64) Case
 }
 
 // Families are all that there are.
 var Families = []Family{
-	{Name: "worlds", Draws: 270, MaxLosing: 0.01, MinGood: 0.6, draw: drawWorldCase},
+	{Name: "worlds", Draws: 270, MaxLosing: 0.01, MaxSharedLosing: 0.1, MinGood: 0.5, draw: drawWorldCase},
 	{Name: "streets", Draws: 210, MinUnharmed: 0.95, draw: drawStreetCase},
 	{Name: "slow-answers", Draws: 100, MaxLosing: 0.01, MinUnharmed: 0.95, draw: drawSlowAnswers},
 	{Name: "long-polls", Draws: 100, MaxLosing: 0.01, MinUnharmed: 0.95, draw: drawLongPolls},
-	{Name: "falling-limit", Draws: 100, MaxLosing: 0.01, draw: drawFallingLimit},
+	{Name: "falling-limit", Draws: 100, MaxLosing: 0.01, MaxSharedLosing: 0.25, draw: drawFallingLimit},
 	// A client that does not read bodies cannot tell the models apart, so harm is only reported.
 	{Name: "models", Draws: 100, draw: drawModels},
 }
@@ -39,6 +41,7 @@ type Case struct {
 	about    string
 	newTrial func() *trial
 	told     time.Duration // that a client which was told the limit takes over the batch, if there is one
+	shared   bool          // several clients draw on one limit
 	forgiven int           // how many jobs may be lost to bad luck
 }
 

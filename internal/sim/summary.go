@@ -36,7 +36,8 @@ type Summary struct {
 	Good     Share // of those with a batch: see Score.Good
 	Unharmed Share // of those with bystanders: see Score.Harmed
 
-	lost, refused, time []float64
+	losingAlone, losingShared Share
+	lost, refused, time       []float64
 }
 
 // Summarize adds up scores.
@@ -45,6 +46,11 @@ func Summarize(scores []Score) Summary {
 	for _, s := range scores {
 		if s.HasWork {
 			sum.Losing.add(s.Lost > 0)
+			if s.shared {
+				sum.losingShared.add(s.Lost > 0)
+			} else {
+				sum.losingAlone.add(s.Lost > 0)
+			}
 			sum.lost = append(sum.lost, 100*s.Lost)
 		}
 		if s.Time > 0 {
@@ -99,8 +105,11 @@ func ByKind(scores []Score) iter.Seq2[string, Summary] {
 
 // Shortfalls describes each requirement of the family that the summary misses.
 func (f Family) Shortfalls(s Summary) (missed []string) {
-	if s.Losing.Fraction() > f.MaxLosing {
-		missed = append(missed, fmt.Sprintf("%v lose work, want at most %.0f%%", s.Losing, 100*f.MaxLosing))
+	if s.losingAlone.Fraction() > f.MaxLosing {
+		missed = append(missed, fmt.Sprintf("%v lose work, want at most %.0f%%", s.losingAlone, 100*f.MaxLosing))
+	}
+	if s.losingShared.Fraction() > f.MaxSharedLosing {
+		missed = append(missed, fmt.Sprintf("%v with several clients lose work, want at most %.0f%%", s.losingShared, 100*f.MaxSharedLosing))
 	}
 	if s.Unharmed.Fraction() < f.MinUnharmed {
 		missed = append(missed, fmt.Sprintf("%v are unharmed, want at least %.0f%%", s.Unharmed, 100*f.MinUnharmed))

@@ -106,6 +106,7 @@ func drawFallingLimit(seed uint64) Case {
 	return Case{
 		about:    fmt.Sprintf("falls to %.3g/s at %v, lifted as much later: %v", fallen.rate, phase.Round(time.Second), w),
 		Kinds:    []string{w.algorithm, "says " + w.says},
+		shared:   w.clients > 1,
 		told:     2*phase + seconds(jobsAfterLifting/w.unlimitedRate()) + w.lastAnswer(),
 		newTrial: func() *trial { return w.newTrial(newServer) },
 	}

@@ -185,6 +185,7 @@ func drawWorldCase(seed uint64) Case {
 	w := drawWorld(seed, newRand(seed, forWorld), inTurn(seed, algorithms), 100)
 	c := Case{
 		about:    w.String(),
+		shared:   w.clients > 1,
 		Kinds:    []string{w.algorithm, "shape " + w.shape},
 		newTrial: func() *trial { return w.newTrial(w.newServer) },
 		told:     w.atTheLimit() + w.lastAnswer(),

@@ -76,6 +76,7 @@ func (w *watchdog) halt(forGood bool) (fired bool) {
 	w.dueAt, w.stopped = clock.Never, w.stopped || forGood
 	if w.stopped && w.timerSet {
 		w.timer.Stop()
+		w.attempt = nil // the runtime may keep a stopped timer until it would have fired
 	}
 	return w.fired
 }
