@@ -52,31 +52,30 @@ func TestEveryPeerMakesFiveAttempts(t *testing.T) {
 	}
 }
 
+// TestReportScenarios prints a column for each library. To report one, name it:
+// -run ReportScenarios/^retry$.
 func TestReportScenarios(t *testing.T) {
 	needReportFlag(t)
-	fmt.Println("Jobs lost / extra attempts / time over the ideal. Bold meets the bar.")
-	head := []string{"Scenario", "Bar"}
+	scenarios := chosenScenarios(t)
+	head, rows := []string{"Scenario"}, make([][]string, len(scenarios))
 	for _, l := range simulatedLibraries {
-		head = append(head, l.name)
-	}
-	printHead(head...)
-	for _, s := range chosenScenarios(t) {
-		row := []string{s.Name, s.Bar.String()}
-		for _, l := range simulatedLibraries {
-			r := s.Median(t, l.wrap)
-			cell := r.String()
-			if r.Meets(s.Bar) {
-				cell = "**" + cell + "**"
+		t.Run(l.name, func(t *testing.T) {
+			head = append(head, l.name)
+			for i, s := range scenarios {
+				rows[i] = append(rows[i], s.Median(t, l.wrap).String())
 			}
-			row = append(row, cell)
-		}
-		printRow(row...)
+		})
+	}
+	fmt.Println("Jobs lost / extra attempts / time over the ideal.")
+	printHead(head...)
+	for i, s := range scenarios {
+		printRow(append([]string{s.Name}, rows[i]...)...)
 	}
 }
 
 // TestReportFamilies scores each library on the same random cases. Bystanders are compared
 // with how they fare under DisablePacing, so a peer's longer backoff can count as harm.
-// To report one family or library, name it: -run ReportFamilies/streets/retry$.
+// To report one family or library, name it: -run ReportFamilies/streets/^retry$.
 func TestReportFamilies(t *testing.T) {
 	needReportFlag(t)
 	for _, family := range sim.Families {
