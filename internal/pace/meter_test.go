@@ -13,9 +13,9 @@ const ms = time.Millisecond
 // at returns the instant this many seconds into a test that has no clock.
 func at(seconds float64) clock.Instant { return clock.Instant(time.Hour + clock.Seconds(seconds)) }
 
-func equal[T any](t *testing.T, what string, got, want T) {
+func equal[T comparable](t *testing.T, what string, got, want T) {
 	t.Helper()
-	if any(got) != any(want) {
+	if got != want {
 		t.Errorf("%s: got %v, want %v", what, got, want)
 	}
 }

@@ -1,0 +1,438 @@
+package pace
+
+import (
+	"context"
+	"errors"
+	"math"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/limit"
+)
+
+// An admission is a call that is waiting in a goroutine of its own.
+type admission struct {
+	done   chan struct{}
+	waited time.Duration
+	err    error
+}
+
+// start returns once the call has been admitted, or turned away, or is waiting.
+func (p client) start(ctx context.Context, c *Call) *admission {
+	a, began := &admission{done: make(chan struct{})}, time.Now()
+	go func() {
+		defer close(a.done)
+		a.err = p.admit(ctx, c)
+		a.waited = time.Since(began)
+	}()
+	synctest.Wait()
+	return a
+}
+
+func (a *admission) ended() bool {
+	synctest.Wait()
+	select {
+	case <-a.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (a *admission) want(t *testing.T, what string, wait time.Duration, err error) {
+	t.Helper()
+	<-a.done
+	if !errors.Is(a.err, err) {
+		t.Errorf("%s: got error %v, want %v", what, a.err, err)
+	}
+	near(t, what+": wait", a.waited, wait)
+}
+
+func within(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// spendBudget has one call to the path fail until it has used all the retries.
+func (p client) spendBudget(path string) {
+	c := get(path)
+	p.try(c, failed)
+	for range reserve {
+		p.send(c)
+		p.Done(c, &failed)
+	}
+}
+
+func TestCallsGoInOrderAtThePace(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		first, second := p.start(t.Context(), get("/a")), p.start(t.Context(), get("/a"))
+		first.want(t, "first", tenASecond, nil)
+		second.want(t, "second", 2*tenASecond, nil)
+	})
+}
+
+func TestCancelledCallIsNotCountedAndLeavesItsTurn(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		ctx, cancel := context.WithCancel(t.Context())
+		c := get("/a")
+		first, second := p.start(ctx, c), p.start(t.Context(), get("/a"))
+		cancel()
+		first.want(t, "first", 0, context.Canceled)
+		equal(t, "in flight", c.shard.inFlight.Load(), 0)
+		second.want(t, "second", tenASecond, nil)
+	})
+}
+
+func TestSpentAllowanceHoldsCallsUnlessRefusalsHaveSetAPace(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(0, time.Minute))
+		near(t, "with no refusals", p.send(get("/a")), time.Minute)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.try(get("/a"), left(0, time.Minute))
+		equal(t, "paced, it waits less than a second", p.send(get("/a")) < time.Second, true)
+	})
+}
+
+func TestWhichRetriesPayTheBudget(t *testing.T) {
+	for name, tc := range map[string]struct {
+		last     Kind
+		refusals Outcome
+		n        int
+		pays     bool
+	}{
+		"of a failure":               {Failed, busy, 20, true},
+		"of a 429":                   {Throttled, served, 0, false},
+		"of a 503":                   {Busy, served, 0, true},
+		"of a 503 that is not paced": {Busy, busy, 1, true},
+		"of a 503 that is":           {Busy, busy, 20, false},
+		"of a 503 beside 429s":       {Busy, throttled, 20, true},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.answer(served, p.wave("/a", 50)...)
+			refused := p.wave("/a", tc.n)
+			p.spendBudget("/a")
+			for _, c := range refused {
+				p.Done(c, &tc.refusals)
+			}
+			p.scope(get("/a"), faults).health.spent = reserve // 429s have earned some back
+			equal(t, name, p.send(get("/a").after(tc.last)) > shortestProbe/2, tc.pays)
+		})
+	}
+}
+
+func TestSuccessLetsAWaitingRetryGo(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.spendBudget("/a")
+		retry := p.start(t.Context(), get("/a").after(Failed))
+		p.try(get("/a"), served)
+		retry.want(t, "retry", ms, nil)
+	})
+}
+
+func TestHowLongARetryWaitsForTheBudget(t *testing.T) {
+	for name, tc := range map[string]struct {
+		change           func(client, *Call)
+		deadline, waited time.Duration
+	}{
+		"its longest backoff":     {func(client, *Call) {}, time.Hour, 2 * time.Second},
+		"less what it has waited": {func(_ client, c *Call) { c.waited = time.Second }, time.Hour, time.Second},
+		"half its deadline":       {func(client, *Call) {}, time.Second, 500 * ms},
+		"its MaxWait":             {func(_ client, c *Call) { c.MaxWait = time.Second }, time.Hour, time.Second},
+		"with no end of retries":  {func(_ client, c *Call) { c.Retries = math.MaxInt }, time.Hour, 30 * time.Minute},
+		"a 503 in an outage":      {func(_ client, c *Call) { c.last = Busy }, time.Hour, 2 * time.Second},
+		"a failure while serving": {func(p client, _ *Call) { p.try(get("/b"), served) }, time.Hour, 2 * time.Second},
+		"a 503 while serving":     {func(p client, c *Call) { p.try(get("/b"), served); c.last = Busy }, time.Hour, busyGrace},
+		"a 503 with long backoff": {func(p client, c *Call) { p.try(get("/b"), served); c.last, c.MaxBackoff = Busy, time.Minute }, time.Hour, time.Minute},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.spendBudget("/a")
+			c := get("/a").after(Failed)
+			p.scope(c, faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
+			tc.change(p, c)
+			p.start(within(t, tc.deadline), c).want(t, name, tc.waited, errBudget)
+		})
+	}
+}
+
+func TestMaxWaitSendsOnlyProbesToAServiceThatIsDown(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(failed, p.wave("/a", reserve)...)
+		equal(t, "with no MaxWait", p.send(get("/a")), 0)
+		err := p.admit(t.Context(), get("/a").withMaxWait(time.Hour))
+		equal(t, "error", err.Error(), "retry: overloaded: the call would be held for 250ms, past MaxWait")
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the next", 0, ErrOverloaded)
+	})
+}
+
+func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		first := p.start(t.Context(), get("/a").withMaxWait(150*ms))
+		var wait Overloaded
+		errors.As(p.admit(t.Context(), get("/a").withMaxWait(150*ms)), &wait)
+		near(t, "the wait that it was spared", time.Duration(wait), 2*tenASecond)
+		first.want(t, "first", tenASecond, nil)
+	})
+}
+
+func TestMaxWaitCoversAllOfACallsAttempts(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		c := get("/a").withMaxWait(150 * ms)
+		p.try(c, served)
+		p.start(t.Context(), c).want(t, "a second wait", 0, ErrOverloaded)
+		time.Sleep(time.Second)
+		c.waited = time.Hour
+		p.start(t.Context(), c).want(t, "no wait at all", 0, nil)
+	})
+}
+
+func TestMaxWaitEndsAWaitThatGrew(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		p.start(t.Context(), get("/a").withMaxWait(time.Second)).want(t, "first", 4*ms, nil)
+		p.start(t.Context(), get("/a"))
+		p.start(t.Context(), get("/a"))
+		p.start(t.Context(), get("/a").withMaxWait(2*ms)).want(t, "behind others", 2*ms, ErrOverloaded)
+	})
+}
+
+func TestDoubtfulPaceLetsGoRatherThanShed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		time.Sleep(time.Second)
+		p.try(get("/a"), served)
+		time.Sleep(time.Second)
+		p.answer(throttled, p.wave("/a", 3)...)
+		waiting := p.start(t.Context(), get("/a"))
+		equal(t, "a patient call waits", waiting.ended(), false)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "impatient", 0, nil)
+		waiting.want(t, "patient", 0, nil)
+	})
+}
+
+func TestAttemptWithNoTimeToWaitGoesAtOnce(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.start(within(t, 50*ms), get("/a")).want(t, "a near deadline", 0, nil)
+	})
+	for name, slow := range map[string]func(*controller){
+		"slow answers":  func(k *controller) { k.answerTime = time.Second },
+		"slow refusals": func(k *controller) { k.refusalTime = time.Second },
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			slow(&p.scope(get("/a"), limits).controller)
+			p.start(within(t, 2*time.Second), get("/a")).want(t, name, 0, nil)
+		})
+	}
+}
+
+func TestAttemptWhoseTurnMovesGoesJustBeforeItsDeadline(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		probe := p.wave("/a", 1)
+		waiting := p.start(within(t, 500*ms), get("/a"))
+		p.answer(Outcome{Kind: Throttled, Delay: time.Minute}, probe...)
+		waiting.want(t, "call", 498*ms, nil)
+	})
+}
+
+func TestRetryThatCannotWaitPaysOrFails(t *testing.T) {
+	retry := func(p client, leaveIn time.Duration) error {
+		c := get("/a").after(Throttled)
+		p.AdmitAtOnce(c)
+		return p.Admit(p.t.Context(), c, clock.Now().Add(leaveIn))
+	}
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		for range reserve {
+			equal(t, "within the budget", retry(p, ms), nil)
+		}
+		equal(t, "beyond it", retry(p, ms), limit.ErrDeadline)
+		p.start(within(t, ms), get("/a")).want(t, "a first attempt", 0, nil)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		equal(t, "during a hold", retry(p, time.Second), limit.ErrDeadline)
+	})
+}
+
+func TestCallsThatCannotWaitCountAsQueuedForAWhile(t *testing.T) {
+	for pause, wait := range map[time.Duration]bool{0: false, 1100 * ms: true} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			for range 100 {
+				p.start(within(t, time.Second), get("/a"))
+			}
+			p.start(within(t, ms), get("/a"))
+			time.Sleep(pause)
+			p.wave("/a", int(one(wait)))
+			equal(t, "waits", !p.start(within(t, time.Second), get("/a")).ended(), wait)
+		})
+	}
+}
+
+func TestHoldPastMaxHoldEndsRetriesAndTricklesFirstAttempts(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Hour)
+		p.start(t.Context(), get("/a").after(Throttled)).want(t, "a retry", 0, errClosed)
+		p.send(get("/a"))
+		near(t, "a first attempt", p.send(get("/a")), trickleGap)
+		var wait Overloaded
+		errors.As(p.admit(t.Context(), get("/a").withMaxWait(time.Second)), &wait)
+		near(t, "the wait that is reported", time.Duration(wait), time.Hour)
+		near(t, "a probe under MaxWait", p.send(get("/a").withMaxWait(time.Minute)), longestProbe)
+	})
+}
+
+func TestRetryThatIsWaitingEndsWhenTheScopeCloses(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(1, time.Minute))
+		last := p.wave("/a", 1)
+		retry := p.start(t.Context(), get("/a").after(Throttled))
+		p.scope(get("/a"), limits).countdown.end = clock.Now().Add(time.Hour)
+		p.answer(left(0, time.Hour), last...)
+		retry.want(t, "retry", ms, errClosed)
+	})
+}
+
+func TestCallDoesNotWaitOutAHoldBehindMorePatientOnes(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		p.start(t.Context(), get("/a"))
+		c := get("/a")
+		c.MaxHold = time.Second
+		equal(t, "waits under a second", p.send(c) < time.Second, true)
+		c = get("/a").withMaxWait(30 * time.Second)
+		c.MaxHold = time.Second
+		p.start(t.Context(), c).want(t, "with MaxWait", 30*time.Second, ErrOverloaded)
+	})
+}
+
+func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
+	for name, tc := range map[string]struct {
+		accepted int
+		change   func(*Call, *controller)
+		want     time.Duration
+	}{
+		"nothing was ever accepted": {0, func(*Call, *controller) {}, longestWindow},
+		"some were":                 {1, func(*Call, *controller) {}, longestWindow * 3 / 2},
+		"it came back before":       {1, func(_ *Call, k *controller) { k.longestRefusal = time.Minute }, longestWindow + 2*time.Minute},
+		"long backoffs":             {0, func(c *Call, _ *controller) { c.MaxBackoff = time.Minute }, 3 * time.Minute},
+		"long delays":               {0, func(c *Call, _ *controller) { c.lastDelay = time.Minute }, 3 * time.Minute},
+		"delays past MaxHold":       {0, func(c *Call, _ *controller) { c.lastDelay = time.Hour }, 6 * time.Minute},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.answer(served, p.wave("/a", tc.accepted)...)
+			began := time.Now()
+			p.answer(throttled, p.wave("/a", 3)...)
+			c := get("/a").after(Throttled)
+			tc.change(c, &p.scope(c, limits).controller)
+			delay := c.lastDelay
+			for time.Since(began) < time.Hour && p.admit(t.Context(), c) == nil {
+				p.answer(throttled, c)
+				c.lastDelay = delay
+			}
+			if got := time.Since(began); got < tc.want || got > tc.want+longestProbe+time.Second {
+				t.Errorf("%s: retries ended after %v, want %v", name, got, tc.want)
+			}
+		})
+	}
+}
+
+func TestScopeThatIsServedOrNotSlowedIsNotClosed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		time.Sleep(5 * time.Minute)
+		p.try(get("/a"), throttled)
+		p.start(t.Context(), get("/a").after(Throttled)).want(t, "two refusals far apart", 0, nil)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.try(get("/a"), served)
+		equal(t, "served again", p.admit(t.Context(), get("/a").after(Throttled)), nil)
+	})
+}
+
+func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		early, elsewhere := p.wave("/a", 1)[0], p.wave("/b", 1)[0]
+		p.limit("/a", throttled)
+		p.try(get("/a"), served)
+		k := &p.scope(get("/a"), limits).controller
+		accepted := k.meter.accepted
+		equal(t, "another route", p.Leave(elsewhere), true)
+		equal(t, "leaves", p.Leave(early), false)
+		p.Abandon(early)
+		equal(t, "in flight", early.shard.inFlight.Load(), 1)
+		equal(t, "accepted", k.meter.accepted, accepted-1)
+	})
+}
+
+func TestLeaveKeepsAdmittedAttemptsApart(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		calls := p.wave("/a", 4)
+		k := &p.scope(get("/a"), limits).controller
+		accepted := k.meter.accepted
+		equal(t, "the first", p.Leave(calls[0]), true)
+		equal(t, "one right behind it", p.Leave(calls[1]), false)
+		equal(t, "accepted", k.meter.accepted, accepted-1)
+		equal(t, "one that has not waited", p.Leave(calls[3]), true)
+		time.Sleep(tenASecond)
+		equal(t, "one a gap later", p.Leave(calls[2]), true)
+	})
+}
+
+func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		forced := get("/a")
+		equal(t, "error", p.admit(within(t, ms), forced), nil)
+		calls := p.wave("/a", 2)
+		p.try(get("/a"), throttled)
+		equal(t, "while refusals last", p.Leave(calls[0]), false)
+		equal(t, "one that cannot wait", p.Leave(forced), true)
+		p.try(get("/a"), served)
+		equal(t, "once they have ended", p.Leave(calls[1]), true)
+	})
+}
+
+func TestLeaveLetsAttemptsGoTogetherUnlessThereIsARate(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		early := p.wave("/a", 1)[0]
+		p.try(get("/a"), throttled)
+		time.Sleep(time.Second)
+		equal(t, "not slowed", p.Leave(early), true)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		time.Sleep(time.Second)
+		p.answer(served, wave[:5]...)
+		calls := p.wave("/a", 2)
+		time.Sleep(time.Second)
+		equal(t, "under a cap", p.Leave(calls[0]) && p.Leave(calls[1]), true)
+	})
+}
+
+func TestLeaveSendsBackDuringAHoldUnlessThatIsTooLong(t *testing.T) {
+	for hold, want := range map[time.Duration]bool{time.Minute: false, time.Hour: true} {
+		withClient(t, func(t *testing.T, p client) {
+			c := p.wave("/a", 1)[0]
+			p.try(get("/a"), left(0, hold))
+			time.Sleep(time.Second)
+			equal(t, "leaves", p.Leave(c), want)
+		})
+	}
+}
