@@ -214,6 +214,46 @@ func TestOnlyALateTimerIsMadeUpFor(t *testing.T) {
 	}
 }
 
+func TestLateTimerIsMadeUpForAfterAShedCallToo(t *testing.T) {
+	r := limited(Throttled, 10000)
+	r.sleep(10 * ms)
+	r.shed = true
+	r.scheduled(0, r.now)
+	near(t, "made up", r.now.Sub(r.opens())+r.gap(), timerSlack)
+}
+
+func TestLateRefusalFromTheFirstWaveStartsNothingAnew(t *testing.T) {
+	r := newRig(Throttled)
+	r.serveTurns(100)
+	r.sleep(time.Second)
+	wave := r.burst(21)
+	r.refuse(wave[1:]...)
+	r.serveTurns(1)
+	r.refuse(wave[0])
+	equal(t, "refusing since", r.refusingSince, 0)
+	equal(t, "credit", r.evidence.credit, maxCredit)
+}
+
+func TestRateThatWasEasingLiftsNothing(t *testing.T) {
+	r := settled(Throttled)
+	r.serveTurns(20)
+	r.ease()
+	r.base = 1000
+	r.refuse(r.burst(3)...)
+	equal(t, "rate", r.base, r.meter.rate(r.refusalTime))
+}
+
+func Test503sOnTrialDoNotBlock(t *testing.T) {
+	r := settled(Busy)
+	r.refuse(r.turn())
+	r.evidence.credit = convincing
+	r.refuse(r.turn())
+	equal(t, "state", r.state, blocked)
+	r.evidence.credit = 1
+	r.refuse(r.turn())
+	equal(t, "state on trial", r.state, paced)
+}
+
 func TestPauseAfterARefusalCountsAsRefusing(t *testing.T) {
 	for name, tc := range map[string]struct {
 		servedFirst int
@@ -599,6 +639,40 @@ func TestCapIsTriedAgainWhenRefusalsComeAtTheMostInFlight(t *testing.T) {
 		equal(t, name, r.state, tc.want)
 		equal(t, name+": the cap is four", r.level() == 4, tc.want == capped)
 	}
+}
+
+func TestQuickAnswersLeaveTheMeasureConfirmedHoweverManyAreInFlight(t *testing.T) {
+	r := settled(Throttled)
+	r.serveTurns(20)
+	r.streak = convincing
+	r.refuse(r.turn())
+	equal(t, "confirmed", r.confirmed(), true)
+}
+
+func TestCapThatIsRefusedAtTheSameNumberIsConfirmed(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	r.serveTurns(1)
+	for range 3 {
+		wave := r.burst(6)
+		r.refuse(wave[5])
+		equal(t, "confirmed", r.confirmed(), true)
+		r.serve(wave[:5]...)
+		for range 4 {
+			r.serve(r.burst(5)...)
+		}
+	}
+	equal(t, "a cap is no peak rate", r.peak, 0)
+}
+
+func TestCapIsNotChangedByAPauseOrByAnOldPeakRate(t *testing.T) {
+	r, five := full()
+	r.peak = 100
+	r.serve(five...)
+	r.sleep(time.Minute)
+	r.serveTurns(1)
+	equal(t, "state", r.state, capped)
+	equal(t, "cap", r.level(), 5)
 }
 
 func TestSmoothingStartsAtTheFirstSampleAndIsNeverZero(t *testing.T) {

@@ -66,7 +66,7 @@ func TestCountdownStopsAttemptsOnlyInASpentSharedWindow(t *testing.T) {
 		"until there has been a pause":        {true, answers{{0, 0, 60}, {60, 5, 60}, {200, 0, 60}}, at(260)},
 		"a window that others spent":          {true, answers{{0, 5, 60}, {60, 0, 60}}, at(120)},
 		"one answer without an allowance":     {true, answers{{0, 0, 60}, {1, 0, 0}}, at(60)},
-		"the server stops announcing":         {true, answers{{0, 0, 60}, {61, 0, 0}}, 0},
+		"the server stops announcing":         {true, answers{{0, 0, 60}, {200, 0, 0}}, 0},
 		"a missing allowance proves no count": {false, answers{{0, 0, 60}, {1, 0, 0}}, 0},
 	} {
 		equal(t, name, follow(tc.exact, tc.answers...).opens(0), tc.want)

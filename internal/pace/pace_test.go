@@ -72,7 +72,7 @@ func (p client) answer(o Outcome, calls ...*Call) (advice Advice) {
 	for _, c := range calls {
 		advice = p.Done(c, &o)
 	}
-	time.Sleep(1)
+	time.Sleep(time.Nanosecond) // so that the next attempt is sent after this answer
 	return advice
 }
 
@@ -99,8 +99,8 @@ func (p client) limit(path string, refusal Outcome) {
 	p.answer(refusal, p.wave(path, 20)...)
 }
 
-// tenASecond is the gap between attempts after limit.
-const tenASecond = 103 * ms
+// limitGap is the gap between attempts after limit.
+const limitGap = 103 * ms
 
 // refuseFor refuses every attempt at the path for at least this long.
 func (p client) refuseFor(path string, d time.Duration, refusal Outcome) {
@@ -146,6 +146,18 @@ func TestHealthyServiceIsNeitherWatchedNorHashed(t *testing.T) {
 	})
 }
 
+func TestHealthyServiceTakesNoLock(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		c := p.wave("/a", 1)[0]
+		c.shard.mu.Lock()
+		defer c.shard.mu.Unlock()
+		time.Sleep(time.Second)
+		equal(t, "leaves", p.Leave(c), true)
+		p.answer(served, c)
+		equal(t, "admitted at once", p.AdmitAtOnce(c), true)
+	})
+}
+
 func TestServicesDifferByHostAndKey(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -153,7 +165,7 @@ func TestServicesDifferByHostAndKey(t *testing.T) {
 		otherHost.Request.URL.Host, otherKey.Key = "other.example", "tenant"
 		equal(t, "another host", p.send(otherHost), 0)
 		equal(t, "another key", p.send(otherKey), 0)
-		near(t, "the same service", p.send(get("/a")), tenASecond)
+		near(t, "the same service", p.send(get("/a")), limitGap)
 	})
 }
 
@@ -209,9 +221,16 @@ func TestScopeThatCameBackBeforeGetsLongerGrace(t *testing.T) {
 func TestOutageEndsThePace(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", busy)
-		near(t, "wait under a limit", p.send(get("/a")), tenASecond)
+		near(t, "wait under a limit", p.send(get("/a")), limitGap)
 		p.refuseFor("/a", busyGrace, busy)
 		equal(t, "wait in an outage", p.send(get("/a")), 0)
+	})
+}
+
+func TestOutageOf503sCountsAsFailing(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(busy, p.wave("/a", reserve)...)
+		equal(t, "reasons", p.reasons(), "[/a: failing]")
 	})
 }
 
@@ -219,7 +238,7 @@ func TestServerThatSays429MeansSomethingElseBy503(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		p.try(get("/a"), served)
-		time.Sleep(busyGrace)
+		time.Sleep(2 * busyGrace)
 		p.try(get("/a"), busy)
 		equal(t, "reasons", p.reasons(), "[/a: rate]")
 	})

@@ -88,6 +88,28 @@ func TestEachAnnouncedBucketHasItsOwnScope(t *testing.T) {
 	})
 }
 
+func TestNarrowestScopeOfABucketLearnsItsRefusals(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		for _, path := range []string{"/a/b", "/a/c", "/d/e/f", "/h/b", "/h/b/c", "/d/e/f", "/d/e/f"} {
+			p.try(get(path), Outcome{Kind: Throttled, Allowance: Allowance{Name: "core"}})
+		}
+		equal(t, "reasons", p.reasons(), "[/d/e/f: refused]")
+	})
+}
+
+func TestSuccessOfAMemberHealsItsScopeAndFreesItsRetries(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(failed, p.wave("/items/0", reserve)...)
+		p.try(item(1), failed)
+		health := &p.scope(item(0), faults).health
+		health.spent = 2 * reserve
+		retry := p.start(t.Context(), item(0).after(Failed))
+		p.try(item(0), served)
+		equal(t, "down", health.down(clock.Now()), false)
+		retry.want(t, "retry", ms, nil)
+	})
+}
+
 func TestWideScopeBindsItsMembersAndThenEveryone(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/items/0", throttled)
@@ -112,7 +134,7 @@ func TestOpeningATraitMeasuresAfreshFromAllTraffic(t *testing.T) {
 			p.send(wave[id])
 		}
 		p.answer(throttled, wave...)
-		near(t, "wait", p.send(item(100)), tenASecond)
+		near(t, "wait", p.send(item(100)), limitGap)
 	})
 }
 
@@ -121,7 +143,7 @@ func TestFirstMeasureReachesBackOneWindowAtMost(t *testing.T) {
 		p.try(get("/a"), served)
 		time.Sleep(time.Hour)
 		p.limit("/a", throttled)
-		near(t, "wait", p.send(get("/a")), tenASecond)
+		near(t, "wait", p.send(get("/a")), limitGap)
 	})
 }
 
@@ -192,6 +214,21 @@ func TestStrangerThatIsServedWhileMembersAreLongRefusedIsApart(t *testing.T) {
 	}
 }
 
+func TestSuccessIsNoProofFromAMemberOrWhileMembersAreServed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/items/0", throttled)
+		p.try(item(1), throttled)
+		p.refuseFor("/items/0", 3*time.Second, throttled)
+		member := item(0)
+		equal(t, "error", p.admit(within(t, ms), member), nil)
+		p.answer(served, member)
+		p.try(item(99), served)
+		p.try(item(2), throttled)
+		p.try(item(3), throttled)
+		equal(t, "opens", p.scope(item(0), limits).pattern.Open() != 0, true)
+	})
+}
+
 func TestNewcomerToABrokenScopeGetsAChance(t *testing.T) {
 	for name, ids := range map[string][]int{"a new member": {1, 1}, "an opened trait": {1, 2}} {
 		withClient(t, func(t *testing.T, p client) {
@@ -245,6 +282,17 @@ func TestNewScopeCountsWhatWasInFlightUntilItEnds(t *testing.T) {
 	})
 }
 
+func TestAttemptsSentAsAScopeIsMadeAreCountedOutOnce(t *testing.T) {
+	for path, inherited := range map[string]int{"/a": 1, "/b": 0} {
+		withClient(t, func(t *testing.T, p client) {
+			p.wave("/a", inherited)
+			p.Done(p.wave("/a", 1)[0], &throttled)
+			p.answer(served, p.wave(path, 1)...)
+			equal(t, "in flight", p.scope(get("/a"), limits).controller.inFlight, inherited)
+		})
+	}
+}
+
 func TestAttemptThatEndsMakesRoomUnderACap(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		wave := p.wave("/a", 25)
@@ -275,6 +323,15 @@ func TestScopeIsForgottenLongAfterItsTrouble(t *testing.T) {
 			equal(t, name+": admitted at once after", p.AdmitAtOnce(get("/a")), true)
 		})
 	}
+}
+
+func TestStrangersTroubleDoesNotShortenAHold(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/items/0", time.Hour)
+		p.try(item(1), throttled)
+		time.Sleep(2 * forgetAfter)
+		equal(t, "reasons", p.reasons(), "[/items/*: refused]")
+	})
 }
 
 func TestScopeInWhichCallsWaitIsKeptAndShown(t *testing.T) {

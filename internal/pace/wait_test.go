@@ -70,8 +70,8 @@ func TestCallsGoInOrderAtThePace(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		first, second := p.start(t.Context(), get("/a")), p.start(t.Context(), get("/a"))
-		first.want(t, "first", tenASecond, nil)
-		second.want(t, "second", 2*tenASecond, nil)
+		first.want(t, "first", limitGap, nil)
+		second.want(t, "second", 2*limitGap, nil)
 	})
 }
 
@@ -84,7 +84,7 @@ func TestCancelledCallIsNotCountedAndLeavesItsTurn(t *testing.T) {
 		cancel()
 		first.want(t, "first", 0, context.Canceled)
 		equal(t, "in flight", c.shard.inFlight.Load(), 0)
-		second.want(t, "second", tenASecond, nil)
+		second.want(t, "second", limitGap, nil)
 	})
 }
 
@@ -179,8 +179,8 @@ func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
 		first := p.start(t.Context(), get("/a").withMaxWait(150*ms))
 		var wait Overloaded
 		errors.As(p.admit(t.Context(), get("/a").withMaxWait(150*ms)), &wait)
-		near(t, "the wait that it was spared", time.Duration(wait), 2*tenASecond)
-		first.want(t, "first", tenASecond, nil)
+		near(t, "the wait that it was spared", time.Duration(wait), 2*limitGap)
+		first.want(t, "first", limitGap, nil)
 	})
 }
 
@@ -204,6 +204,20 @@ func TestMaxWaitEndsAWaitThatGrew(t *testing.T) {
 		p.start(t.Context(), get("/a"))
 		p.start(t.Context(), get("/a"))
 		p.start(t.Context(), get("/a").withMaxWait(2*ms)).want(t, "behind others", 2*ms, ErrOverloaded)
+	})
+}
+
+func TestMaxWaitEndsBehindAWaiterThatDoesNotMove(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		c := get("/a").withMaxWait(time.Second)
+		p.try(c, throttled)
+		go func() {
+			c.shard.mu.Lock()
+			defer c.shard.mu.Unlock()
+			c.shard.scopes[0].waiters.Wait(t.Context(), &c.shard.mu, 0, clock.Never, func(clock.Instant) clock.Instant { return clock.Never })
+		}()
+		synctest.Wait()
+		p.start(t.Context(), get("/a").withMaxWait(time.Second)).want(t, "call", time.Second, Overloaded(0))
 	})
 }
 
@@ -268,18 +282,44 @@ func TestRetryThatCannotWaitPaysOrFails(t *testing.T) {
 }
 
 func TestCallsThatCannotWaitCountAsQueuedForAWhile(t *testing.T) {
-	for pause, wait := range map[time.Duration]bool{0: false, 1100 * ms: true} {
+	for name, tc := range map[string]struct {
+		calls int
+		pause time.Duration
+		waits bool
+	}{
+		"soon after many":  {100, 500 * ms, false},
+		"later":            {100, 1100 * ms, true},
+		"soon after a few": {11, 500 * ms, true},
+	} {
 		withClient(t, func(t *testing.T, p client) {
 			p.limit("/a", throttled)
-			for range 100 {
+			for range tc.calls {
 				p.start(within(t, time.Second), get("/a"))
 			}
 			p.start(within(t, ms), get("/a"))
-			time.Sleep(pause)
-			p.wave("/a", int(one(wait)))
-			equal(t, "waits", !p.start(within(t, time.Second), get("/a")).ended(), wait)
+			time.Sleep(tc.pause)
+			p.start(t.Context(), get("/a")) // takes the turn, if one is free
+			equal(t, name, !p.start(within(t, time.Second), get("/a")).ended(), tc.waits)
 		})
 	}
+}
+
+func TestRetryMustLeaveByTheEarlierOfItsTwoLimits(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		c := get("/a").after(Throttled)
+		p.AdmitAtOnce(c)
+		equal(t, "error", p.Admit(within(t, time.Second), c, clock.Now().Add(time.Hour)), limit.ErrDeadline)
+	})
+}
+
+func TestAttemptWhoseTurnHasComeIsNotForcedByItsDeadline(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		time.Sleep(time.Second)
+		p.start(within(t, ms), get("/a")).want(t, "first", 0, nil)
+		near(t, "the next waits a gap", p.send(get("/a")), limitGap-timerSlack)
+	})
 }
 
 func TestHoldPastMaxHoldEndsRetriesAndTricklesFirstAttempts(t *testing.T) {
@@ -313,6 +353,10 @@ func TestCallDoesNotWaitOutAHoldBehindMorePatientOnes(t *testing.T) {
 		c := get("/a")
 		c.MaxHold = time.Second
 		equal(t, "waits under a second", p.send(c) < time.Second, true)
+		time.Sleep(time.Second)
+		c = get("/a")
+		c.MaxHold = time.Second
+		p.start(within(t, 150*ms), c).want(t, "with a deadline", 148*ms, nil)
 		c = get("/a").withMaxWait(30 * time.Second)
 		c.MaxHold = time.Second
 		p.start(t.Context(), c).want(t, "with MaxWait", 30*time.Second, ErrOverloaded)
@@ -379,6 +423,19 @@ func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
 	})
 }
 
+func TestLeaveTakesNothingOffAMeasureThatNeverCountedTheAttempt(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/items/0", throttled)
+		newcomer := p.wave("/items/1", 1)[0]
+		p.try(item(1), throttled)
+		p.try(item(1), throttled)
+		meter := &p.scope(item(0), limits).controller.meter
+		accepted := meter.accepted
+		equal(t, "leaves", p.Leave(newcomer), false)
+		equal(t, "accepted", meter.accepted, accepted)
+	})
+}
+
 func TestLeaveKeepsAdmittedAttemptsApart(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -389,7 +446,7 @@ func TestLeaveKeepsAdmittedAttemptsApart(t *testing.T) {
 		equal(t, "one right behind it", p.Leave(calls[1]), false)
 		equal(t, "accepted", k.meter.accepted, accepted-1)
 		equal(t, "one that has not waited", p.Leave(calls[3]), true)
-		time.Sleep(tenASecond)
+		time.Sleep(limitGap)
 		equal(t, "one a gap later", p.Leave(calls[2]), true)
 	})
 }
