@@ -435,6 +435,13 @@ func TestRefusalsThatMeasuredNothingEndInEasing(t *testing.T) {
 	equal(t, "never slowed", once.base, 0)
 }
 
+func TestEasingStartsFromTheMeasure(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.serveTurns(15)
+	r.ease()
+	near(t, "rate", r.level(), 10*(1-margin))
+}
+
 func TestEasingPacesUntilNobodyWaits(t *testing.T) {
 	r := held()
 	r.ease()
@@ -614,6 +621,7 @@ func TestNoCapExplainsQuickAnswers(t *testing.T) {
 	r.servesIn = 2 * ms
 	r.serve(five...)
 	equal(t, "state", r.state, paced)
+	near(t, "rate", r.base, 5/ms.Seconds())
 }
 
 func TestCapIsTriedAgainWhenRefusalsComeAtTheMostInFlight(t *testing.T) {
@@ -638,6 +646,8 @@ func TestCapIsTriedAgainWhenRefusalsComeAtTheMostInFlight(t *testing.T) {
 		}
 		equal(t, name, r.state, tc.want)
 		equal(t, name+": the cap is four", r.level() == 4, tc.want == capped)
+		r.refuse(r.burst(1)...)
+		equal(t, name+": it survives one miss", r.level() == 4, tc.want == capped)
 	}
 }
 

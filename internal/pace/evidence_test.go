@@ -44,6 +44,15 @@ func TestSlowedSuccessEarnsCreditByTheShareRefusedAtFullSpeed(t *testing.T) {
 	equal(t, "the most credit", e.credit, maxCredit)
 }
 
+func TestSlowedSuccessesLowerTheNoise(t *testing.T) {
+	e := evidence{fast: tally{900, 98}, slowed: tally{refused: 10}}
+	for range 88 {
+		e.servedSlowly()
+	}
+	e.dismiss()
+	near(t, "noise", e.noise, 0.15)
+}
+
 func TestNoiseIsTheLeastThatTheTalliesAllow(t *testing.T) {
 	for want, e := range map[float64]evidence{
 		0.15: {slowed: tally{100, 898}, fast: tally{400, 598}},

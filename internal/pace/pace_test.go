@@ -153,6 +153,7 @@ func TestHealthyServiceTakesNoLock(t *testing.T) {
 		defer c.shard.mu.Unlock()
 		time.Sleep(time.Second)
 		equal(t, "leaves", p.Leave(c), true)
+		equal(t, "it counts as sent", c.ticket.sent, clock.Now())
 		p.answer(served, c)
 		equal(t, "admitted at once", p.AdmitAtOnce(c), true)
 	})

@@ -123,6 +123,26 @@ func TestWideScopeBindsItsMembersAndThenEveryone(t *testing.T) {
 	})
 }
 
+func TestOpeningATraitDropsWhatItsMembersWereTold(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/items/0", time.Minute)
+		p.try(item(1), throttled)
+		p.try(item(2), throttled)
+		equal(t, "a stranger waits under a second", p.send(item(99)) < time.Second, true)
+	})
+}
+
+func TestSuccessOfANewMemberEndsAHoldForThoseWaiting(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/items/0", time.Minute)
+		newcomers := p.wave("/items/1", 3)
+		p.answer(throttled, newcomers[1:]...)
+		waiting := p.start(t.Context(), item(0))
+		p.answer(served, newcomers[0])
+		equal(t, "admitted", waiting.ended(), true)
+	})
+}
+
 func TestOpeningATraitMeasuresAfreshFromAllTraffic(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.try(item(0), throttled)
@@ -152,10 +172,20 @@ func TestValueWithALimitOfItsOwnIsSplitOffForGood(t *testing.T) {
 		for id := range 20 {
 			p.try(item(id), throttled)
 		}
-		for range 6 {
+		for range 5 {
 			p.try(item(99), served)
 			p.try(item(19).after(Throttled), throttled)
 		}
+		p.try(item(99), served)
+		sixth := item(19).after(Throttled)
+		p.send(sixth)
+		p.scope(sixth, limits).controller.next = clock.Now().Add(time.Second)
+		for range 3 {
+			p.start(t.Context(), item(99))
+		}
+		last := p.start(t.Context(), item(19).after(Throttled))
+		p.answer(throttled, sixth)
+		last.want(t, "its call leaves the queue", ms, nil)
 		equal(t, "scopes", p.paths(), "/items/* /items/*")
 		equal(t, "the rest are slowed", p.scope(item(99), limits).controller.slowing(), false)
 		p.try(get("/others/19"), throttled)

@@ -184,6 +184,16 @@ func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
 	})
 }
 
+func TestTurnThatAShedCallMissedIsPartlyMadeUp(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "shed", 0, ErrOverloaded)
+		time.Sleep(2 * limitGap)
+		p.send(get("/a"))
+		equal(t, "the next waits about half a gap", p.send(get("/a")) < limitGap*2/3, true)
+	})
+}
+
 func TestMaxWaitCoversAllOfACallsAttempts(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -229,8 +239,10 @@ func TestDoubtfulPaceLetsGoRatherThanShed(t *testing.T) {
 		p.answer(throttled, p.wave("/a", 3)...)
 		waiting := p.start(t.Context(), get("/a"))
 		equal(t, "a patient call waits", waiting.ended(), false)
-		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "impatient", 0, nil)
+		impatient := get("/a").withMaxWait(ms)
+		p.start(t.Context(), impatient).want(t, "impatient", 0, nil)
 		waiting.want(t, "patient", 0, nil)
+		equal(t, "in flight", p.scope(impatient, limits).controller.inFlight, 2)
 	})
 }
 
@@ -274,6 +286,8 @@ func TestRetryThatCannotWaitPaysOrFails(t *testing.T) {
 		}
 		equal(t, "beyond it", retry(p, ms), limit.ErrDeadline)
 		p.start(within(t, ms), get("/a")).want(t, "a first attempt", 0, nil)
+		p.answer(served, p.wave("/a", 6)...)
+		equal(t, "after a few successes", retry(p, ms), nil)
 	})
 	withClient(t, func(t *testing.T, p client) {
 		p.hold("/a", time.Minute)
@@ -414,11 +428,13 @@ func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
 		p.limit("/a", throttled)
 		p.try(get("/a"), served)
 		k := &p.scope(get("/a"), limits).controller
-		accepted := k.meter.accepted
+		accepted, inShard := k.meter.accepted, early.shard.accepted.Load()
 		equal(t, "another route", p.Leave(elsewhere), true)
+		equal(t, "it counts as sent", elsewhere.ticket.sent, clock.Now())
 		equal(t, "leaves", p.Leave(early), false)
 		p.Abandon(early)
 		equal(t, "in flight", early.shard.inFlight.Load(), 1)
+		equal(t, "accepted in the shard", early.shard.accepted.Load(), inShard-1)
 		equal(t, "accepted", k.meter.accepted, accepted-1)
 	})
 }
@@ -444,6 +460,7 @@ func TestLeaveKeepsAdmittedAttemptsApart(t *testing.T) {
 		accepted := k.meter.accepted
 		equal(t, "the first", p.Leave(calls[0]), true)
 		equal(t, "one right behind it", p.Leave(calls[1]), false)
+		equal(t, "in flight", k.inFlight, 3)
 		equal(t, "accepted", k.meter.accepted, accepted-1)
 		equal(t, "one that has not waited", p.Leave(calls[3]), true)
 		time.Sleep(limitGap)
