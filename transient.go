@@ -218,6 +218,9 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 			v.throttle(wait)
 		}
 	}
+	if redirectedBeneath(c.req, resp) {
+		v.noEffect, v.refund = false, false
+	}
 	transient := v.retry
 	if c.ShouldRetry != nil {
 		view.Body = c.latest.Preview().Peek(failure)
@@ -229,6 +232,13 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 		v.err = &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: start, transient: transient}
 	}
 	return v
+}
+
+// redirectedBeneath reports whether resp answers the GET with which the inner transport
+// followed a redirect of the write req. It then says nothing of req's effect. A 307 or 308
+// keeps the method, and passes the write on undone.
+func redirectedBeneath(req *http.Request, resp *http.Response) bool {
+	return resp.Request.Response != req.Response && resp.Request.Method != req.Method
 }
 
 // maxWriteCodeWait is how long the body of a 429 may take, if a write's retry depends on it.

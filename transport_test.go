@@ -1247,3 +1247,38 @@ func TestStallTimeoutSparesSlowReaderAndInnerWaits(t *testing.T) {
 		})
 	}
 }
+
+func TestWriteIsNotRepeatedForARedirectFollowedBeneath(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		redirect int
+		then     httpHandler
+		posts    int
+	}{
+		"429":        {303, httpStatus(429, ""), 1},
+		"invited":    {302, httpStatus(500, "", "X-Should-Retry", "true"), 1},
+		"IsThrottle": {303, httpStatus(418, ""), 1},
+		"no stream":  {303, httpStatus(302, "", "Location", "/refused"), 1},
+		"passed on":  {307, httpStatus(429, ""), 3},
+	} {
+		var posts atomic.Int32
+		s := httpServe(t, "h1", func(n int, w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path != "/orders" {
+				c.then(n, w, r)
+				return
+			}
+			posts.Add(1)
+			http.Redirect(w, r, "/orders/1", c.redirect)
+		})
+		follower := &http.Client{Transport: httpFunc(func(req *http.Request) (*http.Response, error) {
+			if req.URL.Path == "/refused" {
+				return nil, errors.New("http2: Transport received Server's graceful shutdown GOAWAY")
+			}
+			return s.base.RoundTrip(req)
+		})}
+		rt := httpTransport(httpFunc(follower.Do))
+		rt.IsThrottle = func(resp *http.Response) (time.Duration, bool) { return 0, resp.StatusCode == http.StatusTeapot }
+		httpDo(rt, httpRequest(t, http.MethodPost, s.URL+"/orders", httpPayload("buy")))
+		httpCount(t, name, &posts, c.posts)
+	}
+}

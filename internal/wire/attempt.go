@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/url"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -40,6 +41,7 @@ type Attempt struct {
 	watched            bool // net/http's progress matters, so the context needs a watch
 	cancellable        bool // the context needs a cancel of its own
 	failedBeforeUpload bool // see upload.neverBegan
+	failedInClient     bool // the error came from an http.Client in the inner transport
 
 	setup  sync.Once // sets the three below
 	live   context.Context
@@ -105,6 +107,7 @@ func (a *Attempt) Send() (*http.Response, error) {
 			_ = resp.Body.Close()
 		}
 		a.failedBeforeUpload = a.upload.neverBegan(req, err)
+		_, a.failedInClient = neterr.As[*url.Error](err)
 		a.end()
 		return nil, neterr.FromConnection(err)
 	}

@@ -106,7 +106,8 @@ type watch struct {
 	dialing    atomic.Bool  // a connection was asked for
 	connected  atomic.Bool  // one was given
 	awaiting   atomic.Bool  // the latest send has had no final response
-	wroteHTTP2 atomic.Bool  // it was over HTTP/2 or HTTP/3, and its headers were written
+	answered   atomic.Bool  // some send has had a response
+	wroteHTTP2 atomic.Bool  // the latest send was over HTTP/2 or HTTP/3, and its headers were written
 	repeated   atomic.Bool  // net/http has sent the request again, over any protocol
 	interim    atomic.Int32 // the 1xx responses so far
 
@@ -121,7 +122,7 @@ func (w *watch) attach(ctx context.Context) context.Context {
 		GetConn: func(string) { w.dialing.Store(true) },
 		GotConn: w.gotConn,
 		// What follows an answer is a new request: a signer's, after fetching a token.
-		GotFirstResponseByte: func() { w.awaiting.Store(false) },
+		GotFirstResponseByte: func() { w.awaiting.Store(false); w.answered.Store(true) },
 		Got1xxResponse:       w.got1xx,
 	}
 	if w.attempt.mayUseHTTP2 { // this hook costs an allocation for each header
@@ -198,7 +199,8 @@ func (a *Attempt) Unsent(err error) bool {
 	case a.body.source != nil: // there was a response
 		return false
 	case neterr.Unprocessed(err):
-		return true
+		// An http.Client that has had an answer may have been following a redirect.
+		return !a.failedInClient || a.watch == nil || !a.watch.answered.Load()
 	case a.watch == nil:
 		return false
 	}
