@@ -51,14 +51,17 @@ func (c *Client) FetchAll(ctx context.Context, urls []string, workers int) []Res
 //
 // The list may be endless. It is read ahead by at most 65,536 URLs or 8 MiB, in another
 // goroutine, and a panic there is raised again in the loop. If urls is blocked when the
-// loop ends, that goroutine stays until urls yields or returns. Fetching pauses while the
-// loop has as many Results left to take as there are workers.
+// loop ends, that goroutine stays until urls yields or returns. urls is not read while the
+// loop's body runs, so a body that feeds it must never block on that, as on a full channel.
+//
+// No URL is started while the loop has as many Results left to take as there are workers.
+// Those under way still finish, retries included.
 func (c *Client) FetchEach(ctx context.Context, urls iter.Seq[string], workers int) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		n := min(max(workers, 1), math.MaxInt/4) // so that sums with it cannot overflow
 		(&crawl{
 			client: c, workers: n, hosts: map[string]*hostQueue{},
-			busy: make(chan struct{}, n), done: make(chan fetched), resume: make(chan struct{}),
+			busy: make(chan struct{}, n), done: make(chan fetched),
 		}).run(ctx, urls, yield)
 	}
 }
@@ -82,8 +85,7 @@ type crawl struct {
 	workers int
 	busy    chan struct{} // has an element for each worker that is taken
 	done    chan fetched
-	untaken atomic.Int64  // calls that are waiting to send on done
-	resume  chan struct{} // can be received from while the loop keeps up with those
+	untaken atomic.Int64 // calls that are waiting to send on done
 
 	hosts       map[string]*hostQueue // those with a URL queued or under way
 	ready       []*hostQueue          // those that may start a call, in the order of compareHosts
@@ -134,7 +136,7 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 	firstLook, reading := time.After(sourceGrace), true
 	for reading || len(c.hosts) > 0 {
 		hasRoom := c.queuedBytes+len(c.hosts)*hostBytes < readAhead
-		keepsUp := c.keepsUp() // read once: if false, a call is about to send on done
+		keepsUp := c.untaken.Load() < int64(c.workers) // if not, a call is about to send on done
 		// The more calls a host has, the more it must leave for the others.
 		mayStart := len(c.ready) > 0 && c.ready[0].calls < 2*c.workers+spareCalls-c.calls
 		looked := firstLook == nil || !reading || !hasRoom
@@ -152,7 +154,6 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 			reading = false
 		case enabled(c.busy, mayStart && keepsUp && looked) <- struct{}{}:
 			c.start(ctx, c.ready[0])
-		case enabled(c.resume, keepsUp) <- struct{}{}:
 		case f := <-c.done:
 			c.finish(f)
 			if !yield(f.Result) {
@@ -296,24 +297,15 @@ func (c *crawl) finish(f fetched) {
 	}
 }
 
-// enter waits for a worker, in order of arrival, and then for the loop to keep up.
+// enter waits for a worker, in order of arrival. It must not wait for the loop: the call's
+// timeouts are running, and the loop may need the slot that the call holds.
 func (c *crawl) enter(ctx context.Context) error {
 	select {
 	case c.busy <- struct{}{}:
+		return nil
 	case <-ctx.Done():
 		return limit.ContextError(ctx)
 	}
-	if !c.keepsUp() {
-		select {
-		case <-c.resume:
-		case <-ctx.Done():
-			c.freeWorker()
-			return limit.ContextError(ctx)
-		}
-	}
-	return nil
 }
 
 func (c *crawl) freeWorker() { <-c.busy }
-
-func (c *crawl) keepsUp() bool { return c.untaken.Load() < int64(c.workers) }

@@ -291,12 +291,8 @@ func TestFetchEachKeepsToTheLimiterAfterAStall(t *testing.T) {
 func TestFetchEachWaitsForASlowLoop(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const workers = 4
-		var seen sync.Map
 		var served atomic.Int32
 		client := fetchClient(func(req *http.Request) (*http.Response, error) {
-			if _, again := seen.LoadOrStore(req.Host, true); !again {
-				return fetchAnswer(req, fetchLatency, 503, "10")
-			}
 			served.Add(1)
 			return fetchHealthy(req)
 		})
@@ -312,6 +308,29 @@ func TestFetchEachWaitsForASlowLoop(t *testing.T) {
 			t.Errorf("got %d results", taken)
 		}
 	})
+}
+
+func TestFetchEachCallsDoNotWaitForTheLoop(t *testing.T) {
+	for name, body := range map[string]func(context.Context, *retry.Client) error{
+		"a slow loop": func(context.Context, *retry.Client) error {
+			time.Sleep(10 * time.Second)
+			return nil
+		},
+		"a loop that needs a slot": func(ctx context.Context, client *retry.Client) error {
+			_, err := client.Get(ctx, "http://h0.invalid/detail")
+			return err
+		},
+	} {
+		loopRun(t, name, func(t *testing.T) {
+			client := clientOver(&retry.Transport{Transport: httpFunc(fetchHealthy), MaxInFlight: 2})
+			client.HTTP.Timeout = 30 * time.Second
+			for r := range client.FetchEach(t.Context(), slices.Values(fetchList(1, 100)), 16) {
+				if err := errors.Join(r.Err, body(t.Context(), client)); err != nil {
+					t.Fatalf("URL %d: %v", r.Index, err)
+				}
+			}
+		})
+	}
 }
 
 // synctest fails each of these if a goroutine is left.
