@@ -33,12 +33,16 @@ type Policy struct {
 	// MaxElapsed, if set, is how long after the call began a retry may still start.
 	MaxElapsed time.Duration
 	// MaxRetryAfter is the longest wait that a server can impose, 2m by default.
-	// A call that is asked to wait longer gives up at once.
+	// A call that is asked to wait longer gives up at once. It does not bound the
+	// wait in a [Pacer]'s queue; MaxWait does.
 	MaxRetryAfter time.Duration
 	// MaxWait, if set, is the longest that a [Pacer] may hold a call, in all. One that
-	// would wait longer fails at once, unsent, with [ErrOverloaded]. A service that is down
-	// then also holds calls, all but a probe now and then: a circuit breaker. It does not
-	// bound backoffs or your own limiters, and without a Pacer it does nothing.
+	// would wait longer fails unsent with [ErrOverloaded]: at once, unless the pace falls
+	// while it waits. While a limit rests on only a few refusals, the call is sent instead.
+	//
+	// With MaxWait, a service that is down also holds calls, all but a probe now and then:
+	// a circuit breaker. MaxWait does not bound backoffs or your own limiters, and without
+	// a Pacer it does nothing.
 	MaxWait time.Duration
 	// ResetAfter, if set, is for reconnect loops: an attempt that ran this long
 	// restarts the count, the delays and MaxElapsed. HTTP ignores it.

@@ -70,7 +70,8 @@ type Transport struct {
 	// [WithKey]). One counts until its body is closed or read to its end.
 	MaxInFlight int
 	// DisablePacing turns off all that a [Pacer] does, the retry budget included.
-	// Each request still obeys its own Retry-After.
+	// Each request still obeys its own Retry-After, and every attempt counts towards
+	// the default of 5.
 	DisablePacing bool
 
 	pacer    Pacer
@@ -105,7 +106,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 // roundTrip sends req through base. f is nil unless a Client is calling.
 func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
 	var c call
-	c.route = route{t, cmp.Or(base, http.DefaultTransport), f, t.StallTimeout, t.HedgeAfter}
+	c.route = route{t, cmp.Or(base, http.DefaultTransport), f, t.StallTimeout, t.HedgeAfter, max(t.Policy.MaxWait, 0)}
 	c.req, c.body = req, replay.New(req)
 	c.standIn = f != nil && t == &f.client.standIn
 	defer c.close()
@@ -144,9 +145,9 @@ type call struct {
 // A route is where a call's attempts go, and how.
 type route struct {
 	*Transport
-	base              http.RoundTripper
-	fetch             *fetch        // nil unless a Client is calling
-	stall, hedgeAfter time.Duration // the Transport's, or else those of one above it
+	base                       http.RoundTripper
+	fetch                      *fetch        // nil unless a Client is calling
+	stall, hedgeAfter, maxWait time.Duration // the Transport's, or else those of one above it
 }
 
 // An attempt is one send of a call's request. It is also the context of that send, and
@@ -197,6 +198,7 @@ func (c *call) nest() {
 	c.outer = outer
 	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
 	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
+	c.maxWait = cmp.Or(c.maxWait, outer.route.maxWait)
 }
 
 // configure merges the policies, the context's over the Client's over the Transport's.
@@ -204,6 +206,7 @@ func (c *call) configure() {
 	c.settings = settingsOf(c.req.Context())
 	p := &c.retrier.policy
 	*p = c.Policy
+	p.MaxWait = c.maxWait
 	if c.fetch != nil {
 		p.override(&c.fetch.client.Policy)
 	}
