@@ -40,6 +40,8 @@ type pacing struct {
 	pacer  *pace.Pacer
 	call   pace.Call
 	counts [2]*counts // the Transport's and a shared Pacer's; either may be nil
+
+	counted bool // a Transport above has put the next attempt in the shared Pacer's counts
 }
 
 // An advice is what the Pacer makes of a verdict.
@@ -62,7 +64,7 @@ func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
 // admit waits until the next attempt may go, or returns the reason for giving up. A
 // retry must leave by the instant startBy, unless that is zero.
 func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
-	if p.pacer == nil || p.pacer.AdmitAtOnce(&p.call) {
+	if p.pacer == nil || p.call.Admitted() || p.pacer.AdmitAtOnce(&p.call) {
 		return nil
 	}
 	p.count(waiting, 1)
@@ -89,7 +91,7 @@ func (p *pacing) report(v *verdict) advice {
 	if v.outcome == throttled {
 		p.count(throttles, 1)
 	}
-	if p.pacer == nil {
+	if !p.call.Admitted() { // there is no Pacer, or a Transport further in tells it
 		return advice{}
 	}
 	outcome := outcomeOf(v)
@@ -110,6 +112,41 @@ func (p *pacing) report(v *verdict) advice {
 func (p *pacing) abandon() {
 	if p.pacer != nil {
 		p.pacer.Abandon(&p.call)
+	}
+}
+
+// An offer holds a shared Pacer's admission of an attempt while that is being sent. A
+// Transport further in that has the same Pacer takes it, so that the attempt is paced once.
+type offer struct {
+	pacer *pace.Pacer
+	call  pace.Call
+	taken atomic.Bool
+}
+
+// offer moves the admission to a new offer. Call takeBack after the send.
+func (p *pacing) offer() *offer {
+	o := &offer{pacer: p.pacer, call: pace.Call{Request: p.call.Request, Key: p.call.Key}}
+	p.call.MoveTo(&o.call)
+	return o
+}
+
+// take reports whether o is for this call's Pacer and key, and was still there to be taken.
+func (p *pacing) take(o *offer) bool {
+	return o != nil && o.pacer == p.pacer && o.call.Key == p.call.Key && !o.taken.Swap(true)
+}
+
+// takeOver continues the attempt that a Transport above has offered, if it can.
+func (p *pacing) takeOver(o *offer) {
+	if p.take(o) {
+		p.pacer.TakeOver(&p.call, &o.call)
+		p.counted = true
+	}
+}
+
+// takeBack resumes the call's own attempt, unless a Transport further in took it over.
+func (p *pacing) takeBack(o *offer) {
+	if p.take(o) {
+		o.call.MoveTo(&p.call)
 	}
 }
 
@@ -193,6 +230,16 @@ func (p *pacing) count(counter int, n int64) {
 		if c != nil {
 			c[counter].Add(n)
 		}
+	}
+}
+
+// countAttempt counts an attempt that is leaving.
+func (p *pacing) countAttempt() {
+	if p.counted {
+		p.counts[0][attempts].Add(1)
+		p.counted = false
+	} else {
+		p.count(attempts, 1)
 	}
 }
 

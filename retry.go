@@ -177,7 +177,7 @@ func (r *retrier) startBy() clock.Instant {
 
 // begin counts an attempt that is leaving.
 func (r *retrier) begin() {
-	r.pace.count(attempts, 1)
+	r.pace.countAttempt()
 	if r.attempts > 0 {
 		r.pace.count(retries, 1)
 	}

@@ -158,7 +158,8 @@ type attempt struct {
 	route route
 	tally tally // the call's, kept for a body that may be resumed
 
-	pass *pass // nil if the call has no limits
+	pass  *pass  // nil if the call has no limits
+	offer *offer // nil unless the call has a shared Pacer
 
 	// Once sent, it has one of these.
 	resp *http.Response
@@ -223,6 +224,9 @@ func (c *call) configure() {
 	}
 	if own := &c.pacer.counts; pace.counts[1] != own {
 		pace.counts[0] = own
+	}
+	if c.outer != nil {
+		pace.takeOver(c.outer.offer)
 	}
 }
 
@@ -393,6 +397,11 @@ func (a *attempt) abandon() {
 func (c *call) send(ctx context.Context) {
 	c.latest, c.waiting = c.waiting, nil
 	c.retrier.begin()
+	// net/http's own transport has no Transport in it.
+	if _, last := c.base.(*http.Transport); !last && c.retrier.policy.Pacer != nil && !c.DisablePacing {
+		c.latest.offer = c.retrier.pace.offer()
+		defer c.retrier.pace.takeBack(c.latest.offer)
+	}
 	if c.hedges() {
 		c.sendHedged(ctx)
 	} else {

@@ -77,17 +77,22 @@ func (p *Pacer) Leave(c *Call) bool {
 		outdated := c.countedIn != sc || k.refusingSince != 0 && k.lastRefused > t.sent
 		held := sc.heldUntil().Sub(now) // Admit has already dealt with a hold that is too long
 		if held <= c.MaxHold && (held > 0 || k.slowing() && (outdated || k.state == paced && now.Sub(sc.leftAt) < k.gap()/2)) {
-			s.inFlight.Add(-1)
-			s.accepted.Add(-1)
 			k.meter.accepted -= one(c.countedIn == sc || t.sent <= sc.inheritedAt)
-			s.release(c, now)
-			c.admitted, c.countedIn = false, nil
+			s.withdraw(c, now)
 			return false
 		}
 		sc.leftAt = now
 	}
 	t.sent = now
 	return true
+}
+
+// withdraw stops counting an admitted attempt that was not sent.
+func (s *shard) withdraw(c *Call, now clock.Instant) {
+	s.inFlight.Add(-1)
+	s.accepted.Add(-1)
+	s.release(c, now)
+	c.admitted, c.countedIn, c.ticket = false, nil, ticket{}
 }
 
 // A waiter is one attempt on its way through Admit. It holds the shard's lock, except
