@@ -64,6 +64,9 @@ const (
 	margin = 0.03
 	// A calm period lasts for this many requests, so that its one climb costs about 2%.
 	calmRequests = 64
+	// A slow rate must not long outlive its cause. So, beyond a few seconds, a calm period
+	// lasts at most one part in this many of the time for which refusals have been coming.
+	calmShare = 2
 	// A measure that differs from the one before by more than this factor may be wrong. Its
 	// calm lasts only for shortestCalm requests, or as many round trips.
 	agreement, shortestCalm = 1.4, 4
@@ -117,8 +120,13 @@ func (c *controller) calm() float64 {
 	if c.confirmed() {
 		requests, closed = calmRequests, shortestCalm*closed
 	}
+	// Under random refusals few are ever accepted in a row, so their measure earns little calm.
+	if run := c.meter.longestRun(); c.state == paced && run < leastSample/2 {
+		requests, closed = min(requests, run), 0
+	}
+	earned := max(longestProbe/2, c.lastRefused.Sub(c.slowedAt)/calmShare).Seconds()
 	// A window shows whether a rate is too high only at its end, so the calm outlasts one.
-	return max(requests/rate, shortestCalm*c.refusalTime.Seconds(), closed)
+	return max(min(requests/rate, earned), shortestCalm*c.refusalTime.Seconds(), closed)
 }
 
 // level returns the rate, or the cap.
@@ -155,7 +163,7 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	idle, last := now.Sub(c.lastSent), c.meter.last()
 	slack := timerSlack
 	if c.shed { // that call was held back too, and the turn that it missed is not lost
-		waited, slack = max(waited, 2*c.gap()), c.gap()/2
+		waited, slack = max(waited, idle), c.gap()/2
 	}
 	c.climbed += min(waited, idle)
 	if c.state == blocked || c.state == paced && c.lastSent <= last.to && now.Sub(last.to) > rounding+c.gap() {
@@ -222,8 +230,7 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		if c.state == blocked {
 			c.state, c.next = paced, now
 		}
-		// Refusals from the very start, or for longer than any window, have measured nothing.
-		if last := c.meter.last(); c.slowing() && (last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2) {
+		if c.slowing() && c.meter.incident(now) {
 			c.ease()
 			c.base = max(c.base, 1/shortestProbe.Seconds())
 		}
@@ -241,7 +248,7 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 
 // dismissNoise lets go if slowing down has not helped.
 func (c *controller) dismissNoise() {
-	if c.slowing() && c.evidence.credit < 0 {
+	if c.evidence.credit < 0 {
 		c.evidence.dismiss()
 		c.ease()
 	}

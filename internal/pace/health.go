@@ -11,7 +11,8 @@ import (
 type health struct {
 	spent        float64       // of the budget, in which a retry costs 1
 	failingSince clock.Instant // the first failure since the last success, or zero
-	failedCalls  int           // since then
+	failedAt     clock.Instant // the latest
+	failedCalls  int           // since the last success
 	servedSent   clock.Instant // when the latest attempt that succeeded was sent
 	probedAt     clock.Instant
 }
@@ -40,12 +41,16 @@ func (h *health) failed(retry bool, sent, now clock.Instant) {
 	if h.failingSince == 0 {
 		h.failingSince, h.probedAt = now, now
 	}
+	h.failedAt = now
 	h.failedCalls += int(one(!retry))
 }
 
 // down reports whether more calls have failed in a row than chance explains: as many as
-// the reserve, or a third of that over a second or more.
+// the reserve, or a third of that over a second or more. News that is too old does not count.
 func (h *health) down(now clock.Instant) bool {
+	if now.Sub(max(h.failedAt, h.probedAt)) > longestProbe {
+		return false
+	}
 	return h.failedCalls >= reserve || h.failedCalls >= reserve/3 && now.Sub(h.failingSince) >= time.Second
 }
 

@@ -49,6 +49,25 @@ func (m *meter) refused(sent, now clock.Instant) {
 	}
 }
 
+// incident reports whether the last spell, which ends now, may have been no limit's. That
+// is so if it began before anything was accepted, if it outlasted any window, or if it is
+// the first and broke into steady traffic. A real limit will be met again.
+func (m *meter) incident(now clock.Instant) bool {
+	last := m.last()
+	brokeIn := len(m.spells) == 2 && last.repeated && last.from.Sub(m.spells[0].to) > 2*rounding
+	return last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2 || brokeIn
+}
+
+// longestRun returns the most that were accepted between two of the spells that are kept.
+// What came before the first counts only until there is a second.
+func (m *meter) longestRun() float64 {
+	longest := 1.0
+	for i := max(1, min(2, len(m.spells)-1)); i < len(m.spells); i++ {
+		longest = max(longest, m.spells[i].accepted-m.spells[i-1].accepted)
+	}
+	return longest
+}
+
 // rate returns the attempts accepted in a second, up to the end of the last spell. No
 // measure is taken to be shorter than roundTrip, in which a burst could not be stopped.
 func (m *meter) rate(roundTrip time.Duration) float64 {

@@ -139,7 +139,10 @@ func (p *Pacer) Abandon(c *Call) {
 func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 	s := c.shard
 	warned := o.Allowance.low(int(s.inFlight.Load()) - 1)
-	if o.Kind == Served && int64(c.ticket.sent) > s.servedAt.Load() {
+	if o.Kind == Served && s.servedBy.Load() != c.service {
+		s.servedAt.Store(int64(c.ticket.sent))
+		s.servedBy.Store(c.service)
+	} else if o.Kind == Served && int64(c.ticket.sent) > s.servedAt.Load() {
 		s.servedAt.Store(int64(c.ticket.sent))
 	}
 	if s.watched.Load() || o.Kind > Served || warned {
@@ -167,7 +170,7 @@ func (s *shard) serving(c *Call, now clock.Instant) bool {
 	if sc := s.covering(c, limits); sc != nil {
 		grace += 2 * sc.controller.longestRefusal
 	}
-	return now.Sub(clock.Instant(s.servedAt.Load())) < grace
+	return now.Sub(s.lastServed(c)) < grace
 }
 
 // learnLimit passes on what an outcome shows of a limit. warned is whether it announced
@@ -206,7 +209,7 @@ func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) 
 	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))
 	advice.Refills = sc.countdown.moving || o.Allowance.Refills
 	// Other processes are told to wait only if nothing at all is being served.
-	if clock.Instant(s.servedAt.Load()) <= cmp.Or(k.refusingSince, t.sent) {
+	if s.lastServed(c) <= cmp.Or(k.refusingSince, t.sent) {
 		advice.Hold = sc.heldUntil().Sub(now)
 		if refused && k.meter.last().repeated && !k.onTrial() {
 			advice.Hold = max(advice.Hold, o.Delay)

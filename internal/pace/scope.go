@@ -36,6 +36,9 @@ type scope struct {
 	countdown  countdown
 	health     health
 
+	probed   trait.Values  // of the circuit breaker's latest probe
+	servedAt clock.Instant // as in shard, for the scope's whole service
+
 	inherited   int           // of controller.inFlight, the attempts that were sent before inheritedAt
 	inheritedAt clock.Instant // see inherit
 	troubledAt  clock.Instant // the latest trouble, or the end of a hold
@@ -51,7 +54,8 @@ type shard struct {
 	inFlight atomic.Int64
 	accepted atomic.Int64 // the attempts that were sent and not refused, from the instant since
 	since    atomic.Int64
-	servedAt atomic.Int64 // when the latest attempt that succeeded was sent
+	servedAt atomic.Int64  // when the latest attempt that succeeded was sent
+	servedBy atomic.Uint64 // its service
 
 	mu     sync.Mutex // guards scopes, and all that is in them
 	scopes []*scope
@@ -75,11 +79,25 @@ func (s *shard) sent(c *Call, now clock.Instant) {
 	s.inFlight.Add(1)
 }
 
+// lastServed returns when the latest attempt that the call's service served was sent, or
+// zero if that is not known.
+func (s *shard) lastServed(c *Call) (sent clock.Instant) {
+	if s.servedBy.Load() == c.service {
+		sent = clock.Instant(s.servedAt.Load())
+	}
+	for _, sc := range s.scopes {
+		if sc.service == c.service {
+			sent = max(sent, sc.servedAt)
+		}
+	}
+	return sent
+}
+
 // inherit gives a scope the shard's counts, when it comes to bind requests that it has
 // not been counting. Some may be another scope's, but a rate that starts too high harms no one.
 func (s *shard) inherit(sc *scope, now clock.Instant) {
 	own := sc.controller.inFlight - sc.inherited
-	sc.inherited, sc.inheritedAt = max(0, int(s.inFlight.Load())-own), now
+	sc.inherited, sc.inheritedAt = int(s.inFlight.Load())-own, now
 	sc.controller.inFlight = own + sc.inherited
 	// Counting began just before since, so that an attempt sent at that instant is after it.
 	sc.controller.meter = meter{float64(s.accepted.Load()), []spell{{to: clock.Instant(s.since.Load()) - 1}}}
@@ -133,6 +151,7 @@ func (s *shard) add(c *Call, sc *scope, now clock.Instant) *scope {
 		}
 	}
 	sc.service, sc.label, sc.waiters, sc.troubledAt = c.service, sc.pattern.Label(c.Request), new(queue.Queue), now
+	sc.servedAt = s.lastServed(c)
 	s.inherit(sc, now)
 	s.scopes = append(s.scopes, sc)
 	s.forget(func(old *scope) bool { return old == oldest })
@@ -181,7 +200,7 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 	} else if p.Open() != wasOpen {
 		sc.requeue()
 	}
-	if p.Open()&^wasOpen != 0 || !wasBound && p.Binds(c.traits()) { // a newcomer gets the chance to succeed
+	if !wasBound && p.Binds(c.traits()) { // a newcomer gets the chance to succeed
 		sc.health.failedCalls = 0
 	}
 	if wasBound || p.Binds(c.traits()) {
@@ -199,6 +218,9 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 // release stops counting the call's attempt as in flight, and forgets idle scopes.
 func (s *shard) release(c *Call, now clock.Instant) {
 	for _, sc := range s.scopes {
+		if sc.service == c.service && sc.service == s.servedBy.Load() {
+			sc.servedAt = max(sc.servedAt, clock.Instant(s.servedAt.Load()))
+		}
 		before := sc.controller.inFlight
 		own := before - sc.inherited - int(one(sc == c.countedIn))
 		left := sc.inherited - int(one(sc != c.countedIn && c.ticket.sent <= sc.inheritedAt))

@@ -34,7 +34,7 @@ const maxStatuses = 100
 func (p *Pacer) Statuses() (all []Status) {
 	now := clock.Now()
 	for i := range p.shards {
-		if s := p.shards[i].Load(); s != nil && s.watched.Load() {
+		if s := p.shards[i].Load(); s != nil {
 			s.mu.Lock()
 			for _, sc := range s.scopes {
 				if status := sc.status(now); status.Reason != "" {

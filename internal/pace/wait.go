@@ -168,10 +168,14 @@ func (w *waiter) awaitHealth() error {
 		case sc == nil:
 			return nil
 		case w.MaxWait > 0 && sc.health.down(w.now):
-			if wait := sc.health.nextProbe(gapShare).Sub(w.now); wait > 0 {
+			wait := sc.health.nextProbe(gapShare).Sub(w.now)
+			if sc.probed == *w.traits() { // other requests come first, since they may have recovered
+				wait += shortestProbe
+			}
+			if wait > 0 {
 				return Overloaded(wait)
 			}
-			sc.health.probedAt = w.now
+			sc.health.probedAt, sc.probed = w.now, *w.traits()
 			return nil
 		case !w.paysBudget():
 			return nil
@@ -274,7 +278,7 @@ func (w *waiter) awaitTurn() error {
 			w.countedIn, w.ticket = sc, k.sent(false, w.now)
 			return nil
 		case w.now >= overloadedAt: // the pace fell while it waited
-			timedOut = true
+			timedOut = true // or with no gap it would come here again without having slept
 		case w.now >= latest && w.ctx.Err() == nil:
 			return w.jump(sc)
 		}
