@@ -129,7 +129,7 @@ func TestThrottleNamedByItsBodyIsPaced(t *testing.T) {
 		"by IsThrottle":         {httpStatus(200, "THROTTLED"), &retry.Transport{IsThrottle: graphQL}},
 		"by all three":          {httpStatus(200, "THROTTLED"), &retry.Transport{IsThrottle: graphQL, ShouldRetry: retry.Transient, Policy: retry.Policy{RetryIf: retry.IsTransient}}},
 	} {
-		loopRun(t, name, func(t *testing.T) {
+		paceRun(t, name, func(t *testing.T) {
 			const jobs = 1000
 			capacity := rate.NewLimiter(50, 10)
 			stub := &httpStub{handle: func(n int, w http.ResponseWriter, r *http.Request) {

@@ -63,7 +63,7 @@ const (
 	// It is a third higher after three, and ten times after five.
 	margin = 0.03
 	// A calm period lasts for this many requests, so that its one climb costs about 2%.
-	calmRequests = 64
+	calmRequests = 60
 	// A slow rate must not long outlive its cause. So, beyond a few seconds, a calm period
 	// lasts at most one part in this many of the time for which refusals have been coming.
 	calmShare = 2

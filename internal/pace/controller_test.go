@@ -169,7 +169,29 @@ func TestCalmPeriod(t *testing.T) {
 		"a cap":                  {controller{state: capped, base: 2, answerTime: time.Second, refusalTime: ms}, 2},
 		"a cap before an answer": {controller{state: capped, base: 1, previousBase: 1, refusalTime: time.Second}, calmRequests},
 	} {
+		tc.meter, tc.lastRefused = meter{spells: []spell{{}, {accepted: 100}}}, clock.Instant(time.Hour)
 		near(t, name, tc.calm(), tc.seconds)
+	}
+}
+
+func TestCalmIsEarned(t *testing.T) {
+	for name, tc := range map[string]struct {
+		acceptedBeforeSpells []float64
+		refusedFor           time.Duration
+		closedFor            time.Duration
+		seconds              float64
+	}{
+		"by a limit that has lasted":    {[]float64{0, 100, 200}, time.Hour, 0, calmRequests},
+		"half of a short while":         {[]float64{0, 100, 200}, 30 * time.Second, 0, 15},
+		"a few seconds at once":         {[]float64{0, 100, 200}, 0, 0, 4},
+		"little by refusals at random":  {[]float64{0, 100, 102, 103}, time.Hour, time.Minute, 2},
+		"by one long run among shorter": {[]float64{0, 100, 120, 121}, time.Hour, 0, calmRequests},
+	} {
+		c := controller{state: paced, base: 1, previousBase: 1, lastRefused: clock.Instant(tc.refusedFor), closedFor: tc.closedFor}
+		for _, accepted := range tc.acceptedBeforeSpells {
+			c.meter.spells = append(c.meter.spells, spell{accepted: accepted})
+		}
+		near(t, name, c.calm(), tc.seconds)
 	}
 }
 
@@ -194,13 +216,13 @@ func TestWaitsThatOverlapCountOnce(t *testing.T) {
 }
 
 func TestShedCallCountsAsWaitingAndKeepsItsTurn(t *testing.T) {
-	for waited, wantGaps := range map[time.Duration]float64{0: 2, 500 * ms: 5} {
+	for _, waited := range []time.Duration{0, 500 * ms} {
 		r := settled(Throttled)
 		before := r.climbed
 		r.sleep(time.Second)
 		r.shed = true
 		r.scheduled(waited, r.now)
-		near(t, "gaps climbed", math.Round(float64(r.climbed-before)/float64(r.gap())), wantGaps)
+		near(t, "climbed", r.climbed-before, r.now.Sub(r.lastSent))
 		near(t, "wait", r.wait(), r.gap()/2)
 	}
 }
@@ -333,6 +355,7 @@ func TestProbeHoldsTheRestForTwoRoundTripsOrAGap(t *testing.T) {
 func TestWindowIsMeasuredToItsEndAndOutlastedByTheCalm(t *testing.T) {
 	for kind, long := range map[Kind]bool{Throttled: true, Busy: false} {
 		r := limited(kind, 1000)
+		r.serveTurns(leastSample)
 		r.evidence.credit = maxCredit
 		r.refuseFor(10 * time.Second)
 		r.serveTurns(1)
