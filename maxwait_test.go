@@ -289,3 +289,44 @@ func TestMaxWaitOnRandomStreets(t *testing.T) {
 		t.Errorf("want at least %.0f%% of streets", 100*streets.MinUnharmed)
 	}
 }
+
+func TestImpatientCallersDoNotBreakTheCircuit(t *testing.T) {
+	maxWaitEach(t, "healthy", paceOutage(0, 0, 0), func(t *testing.T, _ *paceAPI, send paceSender) {
+		patient, impatient := paceItems(t, send), paceItems(t, paceWithin(paceRTT/2, send))
+		got := paceStream(100, 10*time.Second, func(i int) paceResult {
+			if i%50 == 0 {
+				return patient(i)
+			}
+			return impatient(i)
+		})
+		if shed := got.where(paceResult.overloaded); len(shed) > 0 {
+			t.Errorf("%d calls were shed", len(shed))
+		}
+	})
+}
+
+func TestOneSlowAnswerDoesNotHideSilence(t *testing.T) {
+	maxWaitEach(t, "silent", paceOutage(30*time.Second, time.Hour, paceSilent), func(t *testing.T, api *paceAPI, send paceSender) {
+		paceStream(10, time.Second, paceItems(t, send))
+		api.work = func() time.Duration { return 30 * time.Second }
+		paceItems(t, send)(0)
+		if late := paceStream(30, 10*time.Second, paceItems(t, paceWithin(time.Second, send))).began(5*time.Second, time.Hour); len(late.where(paceResult.overloaded)) < len(late)*9/10 {
+			t.Errorf("too few were shed: %v", late)
+		}
+	})
+}
+
+func TestImpatientProbesDoNotKeepTheCircuitOpen(t *testing.T) {
+	maxWaitEach(t, "dead", paceOutage(0, 10*time.Second, paceDead), func(t *testing.T, _ *paceAPI, send paceSender) {
+		patient, impatient := paceItems(t, send), paceItems(t, paceWithin(paceRTT/2, send))
+		got := paceStream(100, 25*time.Second, func(i int) paceResult {
+			if i%97 == 96 {
+				return patient(i)
+			}
+			return impatient(i)
+		})
+		if shed := got.began(17*time.Second, time.Hour).where(paceResult.overloaded); len(shed) > 0 {
+			t.Errorf("%d calls were shed from 7s after the return", len(shed))
+		}
+	})
+}

@@ -156,11 +156,11 @@ func (p *pacing) mayHedge() bool { return p.pacer == nil || p.pacer.Untroubled(&
 // kinds says what each outcome means to package pace.
 var kinds = [...]pace.Kind{
 	unknown: pace.Unknown, served: pace.Served, final: pace.Served,
-	failed: pace.Failed, silent: pace.Failed, busy: pace.Busy, throttled: pace.Throttled,
+	failed: pace.Failed, expired: pace.Failed, busy: pace.Busy, throttled: pace.Throttled,
 }
 
 func outcomeOf(v *verdict) pace.Outcome {
-	o, s := pace.Outcome{Kind: kinds[v.outcome]}, &v.signal
+	o, s := pace.Outcome{Kind: kinds[v.outcome], Expired: v.outcome == expired}, &v.signal
 	if s.Delay != header.Absent || v.wait != s.SpentFor { // a reset is only a hint, and goes below
 		o.Delay = max(v.wait, 0)
 	}

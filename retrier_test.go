@@ -34,7 +34,7 @@ func TestRetrierSaysWhatAnErrorShows(t *testing.T) {
 		"unmarked":          {io.EOF, 0, final},
 		"marked":            {Retryable(io.EOF), 0, failed},
 		"after a long time": {Retryable(io.EOF), time.Minute, served},
-		"a timeout":         {Retryable(errNoTime), 0, silent},
+		"a timeout":         {Retryable(errNoTime), 0, failed},
 		"a wait":            {After(time.Second, io.EOF), 0, throttled},
 		"a 503":             {Retryable(&StatusError{StatusCode: 503}), 0, busy},
 		"a 404":             {&StatusError{StatusCode: 404}, 0, served},

@@ -57,7 +57,7 @@ const (
 	served                   // it did its work, even if the answer was no
 	final                    // it failed or refused, but that is the answer: no retry would change it
 	failed                   // it is in trouble that may pass
-	silent                   // it did not answer before a deadline or timeout
+	expired                  // it did not answer before the caller's deadline
 	busy                     // it gave a 503, which may mean either failed or throttled
 	throttled                // it refused the request for its rate
 )
@@ -120,14 +120,11 @@ func judgeStatus(status int, h http.Header, bodyStart []byte) verdict {
 // to the caller.
 func (f *failure) verdict(err error) verdict {
 	v := newVerdict(failed, err)
-	switch {
-	case f.status != nil:
+	if f.status != nil {
 		v = f.answer
 		if !v.retry && !f.marked {
 			v.settle()
 		}
-	case neterr.Timeout(err):
-		v.outcome = silent
 	}
 	if f.throttled || f.status == nil && f.after > 0 {
 		v.outcome = throttled
@@ -151,7 +148,7 @@ func (v *verdict) settle() {
 func (v *verdict) interrupt(reason error) {
 	v.outcome, v.retry = unknown, true
 	if errors.Is(reason, context.DeadlineExceeded) {
-		v.outcome = silent
+		v.outcome = expired
 	}
 }
 

@@ -15,6 +15,7 @@ type health struct {
 	failedCalls  int           // since the last success
 	servedSent   clock.Instant // when the latest attempt that succeeded was sent
 	probedAt     clock.Instant
+	probeHad     time.Duration // until its caller's deadline, or zero if the breaker has sent no probe
 }
 
 const (
@@ -60,6 +61,10 @@ func (h *health) nextProbe(share float64) clock.Instant {
 	gap := share * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
 	return h.probedAt.Add(min(max(time.Duration(gap), shortestProbe), longestProbe/2))
 }
+
+// outlastsProbe reports whether a call with this long left can wait twice as long as the last
+// probe could. It is then a probe too, since that one may only have given up too soon.
+func (h *health) outlastsProbe(left time.Duration) bool { return h.probeHad > 0 && left/2 > h.probeHad }
 
 // opens returns when the next retry may go, or zero if the budget has room for it.
 func (h *health) opens() clock.Instant {

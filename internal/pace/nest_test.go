@@ -44,3 +44,14 @@ func TestInnerCallKeepsOnlyTheTurnOrProbeThatItWouldNeed(t *testing.T) {
 		})
 	}
 }
+
+func TestWithdrawnAttemptLeavesTheMeter(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		outer := p.wave("/a", 1)[0]
+		m := &p.scope(outer, limits).controller.meter
+		before := m.accepted
+		p.TakeOver(get("/b"), outer)
+		equal(t, "accepted", m.accepted, before-1)
+	})
+}

@@ -38,6 +38,7 @@ const (
 // An Outcome is what one attempt learned.
 type Outcome struct {
 	Kind      Kind
+	Expired   bool          // it Failed because the caller's own deadline passed
 	Delay     time.Duration // that the server asked for in so many words, or zero
 	Allowance Allowance
 }
@@ -144,6 +145,11 @@ func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 		s.servedBy.Store(c.service)
 	} else if o.Kind == Served && int64(c.ticket.sent) > s.servedAt.Load() {
 		s.servedAt.Store(int64(c.ticket.sent))
+	}
+	if o.Kind == Served {
+		s.answers.served(c.ticket.sent)
+	} else if o.Expired && s.answers.tooSoon(c.ticket.sent) { // the caller's haste is not the service's fault
+		o.Kind = Unknown
 	}
 	if s.watched.Load() || o.Kind > Served || warned {
 		s.mu.Lock()

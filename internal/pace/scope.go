@@ -56,6 +56,7 @@ type shard struct {
 	since    atomic.Int64
 	servedAt atomic.Int64  // when the latest attempt that succeeded was sent
 	servedBy atomic.Uint64 // its service
+	answers  stopwatch
 
 	mu     sync.Mutex // guards scopes, and all that is in them
 	scopes []*scope

@@ -77,7 +77,7 @@ func (p *Pacer) Leave(c *Call) bool {
 		outdated := c.countedIn != sc || k.refusingSince != 0 && k.lastRefused > t.sent
 		held := sc.heldUntil().Sub(now) // Admit has already dealt with a hold that is too long
 		if held <= c.MaxHold && (held > 0 || k.slowing() && (outdated || k.state == paced && now.Sub(sc.leftAt) < k.gap()/2)) {
-			k.meter.accepted -= one(c.countedIn == sc || t.sent <= sc.inheritedAt)
+			k.meter.accepted -= one(c.countedIn != sc && t.sent <= sc.inheritedAt)
 			s.withdraw(c, now)
 			return false
 		}
@@ -91,6 +91,9 @@ func (p *Pacer) Leave(c *Call) bool {
 func (s *shard) withdraw(c *Call, now clock.Instant) {
 	s.inFlight.Add(-1)
 	s.accepted.Add(-1)
+	if c.countedIn != nil {
+		c.countedIn.controller.meter.accepted--
+	}
 	s.release(c, now)
 	c.admitted, c.countedIn, c.ticket = false, nil, ticket{}
 }
@@ -168,14 +171,14 @@ func (w *waiter) awaitHealth() error {
 		case sc == nil:
 			return nil
 		case w.MaxWait > 0 && sc.health.down(w.now):
-			wait := sc.health.nextProbe(gapShare).Sub(w.now)
+			wait, left := sc.health.nextProbe(gapShare).Sub(w.now), clock.Left(w.ctx)
 			if sc.probed == *w.traits() { // other requests come first, since they may have recovered
 				wait += shortestProbe
 			}
-			if wait > 0 {
+			if wait > 0 && !sc.health.outlastsProbe(left) {
 				return Overloaded(wait)
 			}
-			sc.health.probedAt, sc.probed = w.now, *w.traits()
+			sc.health.probedAt, sc.health.probeHad, sc.probed = w.now, left, *w.traits()
 			return nil
 		case !w.paysBudget():
 			return nil
