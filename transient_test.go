@@ -142,7 +142,7 @@ func TestThrottleNamedByItsBodyIsPaced(t *testing.T) {
 			}}
 			c.rt.Transport = stub
 			httpBatch(16, jobs, func(int) { httpDo(c.rt, httpRequest(t, "POST", httpURL, httpPayload("data"))).want(t, 200, "done") })
-			if n := stub.hits.Load(); n > jobs*115/100 {
+			if n := stub.hits.Load(); n > jobs*130/100 {
 				t.Errorf("%d attempts for %d jobs", n, jobs)
 			}
 		})

@@ -297,7 +297,7 @@ func (c *controller) weigh(t ticket, slowed bool, now clock.Instant) {
 		e.sentFast(1)
 		if !c.slowing() && e.excess >= c.byChance() {
 			c.state, c.slowedAt, c.previousBase, c.peak = capped, now, 0, 0
-			e.credit = one(c.throttles) * maxCredit / 2
+			e.credit = one(c.throttles) * maxCredit * 3 / 4
 		}
 	case !t.forced && c.state != capped && t.sent > c.slowedAt.Add(c.refusalTime): // the first measure takes a round trip
 		// A run of refusals is one event, but a 503 on trial gets no such benefit.

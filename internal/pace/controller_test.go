@@ -488,7 +488,7 @@ func TestRefusalsThatSlowingDoesNotCureAreNoise(t *testing.T) {
 		return r
 	}
 	throttled, busy := noisy(Throttled), noisy(Busy)
-	equal(t, "429s before letting go", throttled.refuseEvery(4, 99), 6)
+	equal(t, "429s before letting go", throttled.refuseEvery(4, 99), 8)
 	equal(t, "503s before letting go", busy.refuseEvery(4, 99), 1)
 	equal(t, "noise is remembered", throttled.evidence.noise > 0.1, true)
 }
@@ -539,7 +539,7 @@ func TestLongRunOfRefusalsIsNoNoise(t *testing.T) {
 	equal(t, "after a short one", r.evidence.credit, 1)
 	r = newRig(Throttled)
 	r.refuse(r.burst(3)...)
-	equal(t, "after a short one of 429s", r.evidence.credit, maxCredit/2)
+	equal(t, "after a short one of 429s", r.evidence.credit, maxCredit*3/4)
 }
 
 func TestPaceIsDoubtfulUnlessManyAndALargeShareWereRefused(t *testing.T) {

@@ -26,7 +26,7 @@ const (
 	convincing = 2
 	// Slowing down is worth it if it cuts the share refused to this part of what it was.
 	helpful = 0.4
-	// maxCredit lets a limit that has been proved survive a bad stretch. A 429 starts with half.
+	// maxCredit lets a limit that has been proved survive a bad stretch. A 429 starts with most of it.
 	maxCredit = 8
 	// noiseMemory is roughly how many attempts it takes for noise to fade.
 	noiseMemory = 500

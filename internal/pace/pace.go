@@ -199,9 +199,6 @@ func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) 
 	k := &sc.controller
 	k.meter.accepted += one(c.countedIn != sc && t.sent > sc.inheritedAt) // it was sent before it was known to belong here
 	if refused {
-		if c.attempts >= spreadAfter { // noise does not refuse one call so often
-			k.evidence.noise, k.evidence.credit = 0, maxCredit
-		}
 		k.refused(t, o.Kind, cmp.Or(o.Delay, sc.countdown.spentFor(&o.Allowance)), now)
 	} else {
 		k.accepted(t, now)

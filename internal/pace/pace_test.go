@@ -245,16 +245,13 @@ func TestServerThatSays429MeansSomethingElseBy503(t *testing.T) {
 	})
 }
 
-func TestCallThatIsRefusedOftenSpreadsItsRetriesAndDisprovesNoise(t *testing.T) {
+func TestCallThatIsRefusedOftenSpreadsItsRetries(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		c := get("/a")
 		p.try(c, throttled)
-		evidence := &p.scope(c, limits).controller.evidence
-		evidence.noise = 0.5
 		equal(t, "an early retry", p.try(c, throttled).LeastWait, 0)
 		c.attempts = spreadAfter
 		equal(t, "a late retry", p.try(c, throttled).LeastWait, 7*time.Second)
-		equal(t, "noise", evidence.noise, 0)
 		equal(t, "a late success", p.try(c, served).LeastWait, 0)
 	})
 }
