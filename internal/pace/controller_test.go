@@ -195,6 +195,13 @@ func TestCalmIsEarned(t *testing.T) {
 	}
 }
 
+func TestShortRunsOnlyShortenTheCalmAndOnlyOfARate(t *testing.T) {
+	c := controller{state: paced, base: 10, meter: meter{spells: []spell{{}, {accepted: shortestCalm + 2}}}}
+	near(t, "a rate that is not confirmed", c.calm(), shortestCalm/10.0)
+	c.state, c.previousBase, c.answerTime = capped, 10, 100*ms
+	near(t, "a cap", c.calm(), calmRequests/100.0)
+}
+
 func TestLevelClimbsOnlyWhileAttemptsWait(t *testing.T) {
 	r := limited(Throttled, 10)
 	r.serveTurns(1)

@@ -47,14 +47,25 @@ func TestProbesSpreadOutAsAnOutageLasts(t *testing.T) {
 func TestServiceIsDownAfterManyFailedCallsOrSomeOverASecond(t *testing.T) {
 	var h health
 	h.failCalls(reserve/3-1, 0)
-	equal(t, "few, for long", h.down(at(60)), false)
+	equal(t, "few, for long", h.down(at(5)), false)
 	h.failCalls(1, 0.5)
 	equal(t, "some, briefly", h.down(at(0.9)), false)
 	equal(t, "some, for a second", h.down(at(1)), true)
 	h.failCalls(reserve-reserve/3, 0.5)
 	equal(t, "many, briefly", h.down(at(0.5)), true)
 	h.served(0, at(1))
-	equal(t, "after a success", h.down(at(60)), false)
+	equal(t, "after a success", h.down(at(5)), false)
+}
+
+func TestServiceIsDownOnlyWhileItsFailuresOrProbesAreRecent(t *testing.T) {
+	var h health
+	h.failCalls(reserve, 0)
+	equal(t, "long after", h.down(at(60)), false)
+	h.failCalls(1, 60)
+	equal(t, "after another failure", h.down(at(61)), true)
+	h.retries()
+	h.spend(at(120))
+	equal(t, "while a probe is under way", h.down(at(121)), true)
 }
 
 func TestFailedRetriesDoNotShowThatAServiceIsDown(t *testing.T) {
@@ -62,7 +73,7 @@ func TestFailedRetriesDoNotShowThatAServiceIsDown(t *testing.T) {
 	for range reserve {
 		h.failed(true, at(0), at(0))
 	}
-	equal(t, "down", h.down(at(60)), false)
+	equal(t, "down", h.down(at(5)), false)
 }
 
 func TestSlowFailuresFromBeforeASuccessAreIgnored(t *testing.T) {
@@ -72,5 +83,5 @@ func TestSlowFailuresFromBeforeASuccessAreIgnored(t *testing.T) {
 	for range reserve {
 		h.failed(false, at(4), at(6))
 	}
-	equal(t, "down", h.down(at(60)), false)
+	equal(t, "down", h.down(at(6)), false)
 }

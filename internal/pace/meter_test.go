@@ -93,6 +93,30 @@ func TestWindowIsMeasuredFromTheWindowBeforeAndNotFromAStray(t *testing.T) {
 	near(t, "rate", m.rate(ms), 10)
 }
 
+func TestSpellsThatMayHaveBeenNoLimit(t *testing.T) {
+	for name, tc := range map[string]struct {
+		earlierSpell bool
+		accepted     float64
+		refusedAt    []float64
+		now          float64
+		want         bool
+	}{
+		"nothing was accepted":      {false, 0, []float64{1}, 2, true},
+		"it broke into traffic":     {false, 10, []float64{5, 6}, 7, true},
+		"it was one refusal":        {false, 10, []float64{5}, 7, false},
+		"it came as traffic began":  {false, 10, []float64{1, 6}, 7, false},
+		"it was not the first":      {true, 10, []float64{5, 6}, 7, false},
+		"it outlasted every window": {true, 10, []float64{5, 6}, 200, true},
+	} {
+		m := newMeter()
+		if tc.earlierSpell {
+			m.acceptThenRefuse(10, 3)
+		}
+		m.acceptThenRefuse(tc.accepted, tc.refusedAt...)
+		equal(t, name, m.incident(at(tc.now)), tc.want)
+	}
+}
+
 func TestMeterKeepsFewSpells(t *testing.T) {
 	m := newMeter()
 	for i := range 100 {

@@ -209,6 +209,36 @@ func TestRefusalIsExcusedUnlessItMayBeAnOutage(t *testing.T) {
 	})
 }
 
+func TestSlowSuccessDoesNotHideALaterOne(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		slow := p.wave("/a", 1)
+		time.Sleep(2 * busyGrace)
+		p.try(get("/a"), served)
+		p.answer(served, slow...)
+		equal(t, "excused", p.try(get("/a"), busy).Excused, true)
+	})
+}
+
+func TestOnlyAServicesOwnSuccessExcusesIts503s(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		excused := func() bool {
+			p.try(p.neighbour(1), served)
+			return p.try(get("/b"), busy).Excused
+		}
+		p.try(get("/a"), served)
+		p.try(get("/b"), busy)
+		equal(t, "a success before the first 503", excused(), true)
+		slow := p.wave("/a", 1)
+		time.Sleep(2 * busyGrace)
+		p.try(get("/a"), served)
+		p.try(p.neighbour(1), served)
+		p.answer(served, slow...)
+		equal(t, "a later one", excused(), true)
+		time.Sleep(2 * busyGrace)
+		equal(t, "only the neighbour's", excused(), false)
+	})
+}
+
 func TestScopeThatCameBackBeforeGetsLongerGrace(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", busy)

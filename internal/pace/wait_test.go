@@ -173,6 +173,19 @@ func TestMaxWaitSendsOnlyProbesToAServiceThatIsDown(t *testing.T) {
 	})
 }
 
+func TestProbeGoesToAnotherRequestThanTheLastIfThereIsOne(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		for id := range 2 * reserve {
+			p.try(item(id), failed)
+		}
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the first probe", 0, nil)
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the same request", 0, ErrOverloaded)
+		p.start(t.Context(), item(1).withMaxWait(ms)).want(t, "another", 0, nil)
+	})
+}
+
 func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
