@@ -41,7 +41,6 @@ type Attempt struct {
 	watched            bool // net/http's progress matters, so the context needs a watch
 	cancellable        bool // the context needs a cancel of its own
 	failedBeforeUpload bool // see upload.neverBegan
-	failedInClient     bool // the error came from an http.Client in the inner transport
 
 	setup  sync.Once // sets the three below
 	live   context.Context
@@ -107,8 +106,10 @@ func (a *Attempt) Send() (*http.Response, error) {
 			_ = resp.Body.Close()
 		}
 		a.failedBeforeUpload = a.upload.neverBegan(req, err)
-		_, a.failedInClient = neterr.As[*url.Error](err)
 		a.end()
+		if _, inClient := neterr.As[*url.Error](err); inClient && a.watch != nil {
+			a.watch.mayBeRedirect = a.watch.answered.Load()
+		}
 		return nil, neterr.FromConnection(err)
 	}
 	a.adopt(resp)

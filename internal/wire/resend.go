@@ -111,6 +111,10 @@ type watch struct {
 	repeated   atomic.Bool  // net/http has sent the request again, over any protocol
 	interim    atomic.Int32 // the 1xx responses so far
 
+	// The attempt failed in an http.Client that had had an answer, and so may have been
+	// following a redirect. Send sets it.
+	mayBeRedirect bool
+
 	mu     sync.Mutex // held by gotConn, which alone uses the two below
 	conn   net.Conn   // of the latest send
 	resent bool       // net/http has sent the request again over HTTP/2
@@ -199,8 +203,7 @@ func (a *Attempt) Unsent(err error) bool {
 	case a.body.source != nil: // there was a response
 		return false
 	case neterr.Unprocessed(err):
-		// An http.Client that has had an answer may have been following a redirect.
-		return !a.failedInClient || a.watch == nil || !a.watch.answered.Load()
+		return a.watch == nil || !a.watch.mayBeRedirect
 	case a.watch == nil:
 		return false
 	}
