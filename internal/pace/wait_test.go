@@ -186,6 +186,16 @@ func TestProbeGoesToAnotherRequestThanTheLastIfThereIsOne(t *testing.T) {
 	})
 }
 
+func TestCallWithFarMoreTimeThanTheLastProbeIsAProbeToo(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(failed, p.wave("/a", reserve)...)
+		time.Sleep(shortestProbe)
+		p.start(within(t, time.Second), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
+		p.start(within(t, 2*time.Second), get("/a").withMaxWait(ms)).want(t, "a little more", 0, ErrOverloaded)
+		p.start(within(t, 3*time.Second), get("/a").withMaxWait(ms)).want(t, "far more", 0, nil)
+	})
+}
+
 func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -462,6 +472,20 @@ func TestLeaveTakesNothingOffAMeasureThatNeverCountedTheAttempt(t *testing.T) {
 		accepted := meter.accepted
 		equal(t, "leaves", p.Leave(newcomer), false)
 		equal(t, "accepted", meter.accepted, accepted)
+	})
+}
+
+func TestLeaveTakesAnAttemptOffTheMeasureOnce(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(item(0), throttled)
+		c := p.wave("/items/0", 1)[0]
+		for id := 1; id < 6; id++ { // the trait opens, and the scope inherits what it had counted
+			p.try(item(id), throttled)
+		}
+		meter := &p.scope(c, limits).controller.meter
+		accepted := meter.accepted
+		equal(t, "leaves", p.Leave(c), false)
+		equal(t, "accepted", meter.accepted, accepted-1)
 	})
 }
 
