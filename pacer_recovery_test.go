@@ -85,3 +85,23 @@ func TestAnotherHostsSuccessExcusesNo503(t *testing.T) {
 		}
 	})
 }
+
+// Until the first slow answer, the 503s look like an outage, and the retries queue for the budget.
+func TestRetriesLeaveTheBudgetOnceTheir503sAreALimit(t *testing.T) {
+	paceRun(t, "three slots", func(t *testing.T) {
+		slots := make(chan struct{}, 3)
+		send := paceVia(paceDefault(&httpStub{handle: func(_ int, w http.ResponseWriter, _ *http.Request) {
+			time.Sleep(5 * time.Millisecond)
+			select {
+			case slots <- struct{}{}:
+				time.Sleep(time.Second)
+				<-slots
+			default:
+				w.WriteHeader(http.StatusServiceUnavailable)
+			}
+		}}))
+		if got := pacePool(200, 400, func(int) paceResult { return send(httpRequest(t, "GET", httpURL, nil)) }); got.lost() > 0 {
+			t.Error(got)
+		}
+	})
+}

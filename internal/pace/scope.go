@@ -219,7 +219,7 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 // release stops counting the call's attempt as in flight, and forgets idle scopes.
 func (s *shard) release(c *Call, now clock.Instant) {
 	for _, sc := range s.scopes {
-		if sc.service == c.service && sc.service == s.servedBy.Load() {
+		if sc.service == s.servedBy.Load() {
 			sc.servedAt = max(sc.servedAt, clock.Instant(s.servedAt.Load()))
 		}
 		before := sc.controller.inFlight

@@ -183,9 +183,16 @@ func (w *waiter) awaitHealth() error {
 		case !w.paysBudget():
 			return nil
 		}
-		turn := w.queue(sc, until, sc.health.opens)
+		turn := w.queue(sc, until, func() clock.Instant {
+			if !w.paysBudget() { // its 503 has since been taken for a limit
+				return 0
+			}
+			return sc.health.opens()
+		})
 		if turn {
-			sc.health.spend(w.now)
+			if w.paysBudget() {
+				sc.health.spend(w.now)
+			}
 			return nil
 		}
 		if w.now >= until {
