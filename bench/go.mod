@@ -21,7 +21,7 @@ require (
 	github.com/prometheus/client_golang v1.25.0
 	github.com/quic-go/quic-go v0.66.0
 	github.com/redis/go-redis/v9 v9.24.1
-	github.com/retry/retry v0.0.0-20270104131124-eb15de2efeb5
+	github.com/retry/retry v0.0.0-20270104165221-e9c875c237da
 	github.com/retry/retry/redislimit v0.0.0
 	github.com/sethvargo/go-retry v0.5.0
 	github.com/sony/gobreaker/v2 v2.4.0

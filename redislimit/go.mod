@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/redis/go-redis/v9 v9.24.1
-	github.com/retry/retry v0.0.0-20270104131124-eb15de2efeb5
+	github.com/retry/retry v0.0.0-20270104165221-e9c875c237da
 	golang.org/x/time v0.15.0
 )
 
