@@ -234,6 +234,17 @@ func TestShedCallCountsAsWaitingAndKeepsItsTurn(t *testing.T) {
 	}
 }
 
+func TestShedCallDoesNotMakeALongPauseCountAsWaiting(t *testing.T) {
+	for waited, want := range map[time.Duration]time.Duration{0: 2 * longestProbe, time.Minute: time.Minute} {
+		r := settled(Throttled)
+		before := r.climbed
+		r.sleep(2 * time.Minute)
+		r.shed = true
+		r.scheduled(waited, r.now)
+		equal(t, "climbed", r.climbed-before, want)
+	}
+}
+
 func TestOnlyALateTimerIsMadeUpFor(t *testing.T) {
 	for late, madeUp := range map[time.Duration]time.Duration{ms: ms, 500 * ms: timerSlack} {
 		r := settled(Throttled)

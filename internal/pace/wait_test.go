@@ -127,6 +127,19 @@ func TestWhichRetriesPayTheBudget(t *testing.T) {
 	}
 }
 
+func TestRetriesThatWaitForTheBudgetGoOnceTheir503sProveALimit(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(served, p.wave("/a", 50)...)
+		refused := p.wave("/a", 20)
+		p.spendBudget("/a")
+		p.start(t.Context(), get("/a").after(Busy))
+		second := p.start(t.Context(), get("/a").after(Busy))
+		p.answer(busy, refused...)
+		time.Sleep(shortestProbe + 10*ms)
+		equal(t, "the second needs no probe of its own", second.ended(), true)
+	})
+}
+
 func TestSuccessLetsAWaitingRetryGo(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.spendBudget("/a")
