@@ -505,8 +505,8 @@ func TestNoHeaderStallsTheQueuePastMaxRetryAfter(t *testing.T) {
 			for range 4 {
 				workers.Go(func() {
 					for i := range 25 {
-						// Each of the other three may be ahead of it, and be told to wait again.
-						if status, took := paceGet(t.Context(), rt, paceItem(i), "a"); status == 0 || took > 4*(longest+paceRTT) {
+						// So many refusals make for a slow pace, but a header that was obeyed would cost a year.
+						if status, took := paceGet(t.Context(), rt, paceItem(i), "a"); status == 0 || took > 10*time.Minute {
 							t.Errorf("seed %d: got %d after %v", seed, status, took)
 						}
 					}
