@@ -135,8 +135,9 @@ func TestRetriesThatWaitForTheBudgetGoOnceTheir503sProveALimit(t *testing.T) {
 		p.start(t.Context(), get("/a").after(Busy))
 		second := p.start(t.Context(), get("/a").after(Busy))
 		p.answer(busy, refused...)
+		p.scope(get("/a"), faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
 		time.Sleep(shortestProbe + 10*ms)
-		equal(t, "the second needs no probe of its own", second.ended(), true)
+		equal(t, "they need no probe", second.ended(), true)
 	})
 }
 
