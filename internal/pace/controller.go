@@ -163,7 +163,7 @@ func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	idle, last := now.Sub(c.lastSent), c.meter.last()
 	slack := timerSlack
 	if c.shed { // that call was held back too, and the turn that it missed is not lost
-		waited, slack = max(waited, min(idle, 2*max(longestProbe, c.gap()))), c.gap()/2
+		waited, slack = max(waited, 2*max(longestProbe, c.gap())), c.gap()/2
 	}
 	c.climbed += min(waited, idle)
 	if c.state == blocked || c.state == paced && c.lastSent <= last.to && now.Sub(last.to) > rounding+c.gap() {

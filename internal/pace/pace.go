@@ -136,17 +136,13 @@ func (p *Pacer) Abandon(c *Call) {
 	}
 }
 
-// Done records how the admitted attempt ended.
+// Done records how the admitted attempt ended. It changes o.Kind to Unknown if the
+// caller's deadline was too short to show anything.
 func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
 	s := c.shard
 	warned := o.Allowance.low(int(s.inFlight.Load()) - 1)
-	if o.Kind == Served && s.servedBy.Load() != c.service {
-		s.servedAt.Store(int64(c.ticket.sent))
-		s.servedBy.Store(c.service)
-	} else if o.Kind == Served && int64(c.ticket.sent) > s.servedAt.Load() {
-		s.servedAt.Store(int64(c.ticket.sent))
-	}
 	if o.Kind == Served {
+		s.served(c)
 		s.answers.served(c.ticket.sent)
 	} else if o.Expired && s.answers.tooSoon(c.ticket.sent) { // the caller's haste is not the service's fault
 		o.Kind = Unknown

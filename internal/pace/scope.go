@@ -80,6 +80,16 @@ func (s *shard) sent(c *Call, now clock.Instant) {
 	s.inFlight.Add(1)
 }
 
+// served notes the success of the call's attempt, unless a later one of its service has.
+func (s *shard) served(c *Call) {
+	if s.servedBy.Load() != c.service {
+		s.servedAt.Store(int64(c.ticket.sent))
+		s.servedBy.Store(c.service)
+	} else if int64(c.ticket.sent) > s.servedAt.Load() {
+		s.servedAt.Store(int64(c.ticket.sent))
+	}
+}
+
 // lastServed returns when the latest attempt that the call's service served was sent, or
 // zero if that is not known.
 func (s *shard) lastServed(c *Call) (sent clock.Instant) {
@@ -88,7 +98,7 @@ func (s *shard) lastServed(c *Call) (sent clock.Instant) {
 	}
 	for _, sc := range s.scopes {
 		if sc.service == c.service {
-			sent = max(sent, sc.servedAt)
+			return sc.servedAt // release keeps it up to date
 		}
 	}
 	return sent

@@ -122,7 +122,7 @@ func (w *waiter) queue(sc *scope, until clock.Instant, opens func() clock.Instan
 	})
 	w.now = now
 	w.waited += w.now.Sub(began)
-	return turn && w.ctx.Err() == nil
+	return turn
 }
 
 // latest returns the last instant at which the attempt is worth sending, if it needs
@@ -289,7 +289,7 @@ func (w *waiter) awaitTurn() error {
 			return nil
 		case w.now >= overloadedAt: // the pace fell while it waited
 			timedOut = true // or with no gap it would come here again without having slept
-		case w.now >= latest && w.ctx.Err() == nil:
+		case w.now >= latest:
 			return w.jump(sc)
 		}
 	}
