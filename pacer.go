@@ -19,8 +19,8 @@ import (
 
 // A Pacer is what the callers of one service learn together: which requests it limits,
 // how fast it lets them go, and how many retries it can bear. It slows only requests
-// like those that were refused. It may delay a first attempt, but fails one only for
-// Policy.MaxWait.
+// like those that were refused, that failed, or whose announced allowance is spent. It
+// may delay a first attempt, but fails one only for Policy.MaxWait.
 //
 // A [Transport] has its own. Set Policy.Pacer to share one between Transports, or
 // to pace [Do] and [Policy.Execute], which tell it of errors marked [Throttled] or

@@ -200,10 +200,11 @@ func (s *shard) learner(c *Call, about concern, trouble bool, bucket uint64, now
 			return s.add(c, &scope{concern: about, narrowed: true, pattern: p.Narrowed(c.traits(), culprit)}, now)
 		}
 	} else {
-		// A stranger that is served while the members have long been refused shows as much.
+		// One success proves that a request does not share a fault. It proves the same of
+		// a limit only if the request was free while the scope had long been refused.
 		k := &sc.controller
 		apart := !wasBound && k.state == blocked && c.ticket.sent.Sub(k.refusingSince) > 2*rounding
-		p.Spared(c.traits(), about == faults || apart) // one success shows that a route is not broken
+		p.Spared(c.traits(), about == faults || apart)
 	}
 	if p.Open()&^wasOpen != 0 { // what was learned of the members may not hold for the rest
 		sc.controller.ease()

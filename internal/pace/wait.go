@@ -264,7 +264,7 @@ func (w *waiter) awaitTurn() error {
 		case overloaded && k.doubtful(): // more attempts at full speed will tell
 			k.letGo()
 			sc.waiters.Wake()
-			w.countedIn, w.ticket = sc, k.sent(false, w.now)
+			w.countIn(sc, false)
 			return nil
 		case overloaded:
 			k.shed = true
@@ -285,7 +285,7 @@ func (w *waiter) awaitTurn() error {
 		switch {
 		case turn && err == nil:
 			k.scheduled(w.now.Sub(began), w.now)
-			w.countedIn, w.ticket = sc, k.sent(false, w.now)
+			w.countIn(sc, false)
 			return nil
 		case w.now >= overloadedAt: // the pace fell while it waited
 			timedOut = true // or with no gap it would come here again without having slept
@@ -304,6 +304,11 @@ func (w *waiter) jump(sc *scope) error {
 		}
 		sc.health.spend(w.now)
 	}
-	w.countedIn, w.ticket = sc, sc.controller.sent(true, w.now)
+	w.countIn(sc, true)
 	return nil
+}
+
+// countIn has sc count the attempt as sent. forced is whether it could not wait for its turn.
+func (w *waiter) countIn(sc *scope, forced bool) {
+	w.countedIn, w.ticket = sc, sc.controller.sent(forced, w.now)
 }
