@@ -6,58 +6,66 @@ import (
 	"time"
 )
 
+// A quotaKind says what a quota counts.
+type quotaKind int
+
+const (
+	requests          quotaKind = iota
+	refillingRequests           // see Quota.Refills
+	tokens                      // or bytes; it matters only once spent, since the next request's cost is unknown
+)
+
 // A dialect names the headers in which some servers announce one quota.
 type dialect struct {
+	kind             quotaKind
 	remaining, limit string
-	resets           []string // in order of preference
-	names            []string // of the bucket, in order of preference
-	tokens           bool     // the quota counts tokens, not requests
-	refills          bool     // see Quota.Refills
+	resets, names    []string // each in order of preference; a name is the bucket's
 }
 
 var dialects = []dialect{
-	spelled("RateLimit-*"),                             // IETF drafts to -06, GitLab, Kong, Docker Hub, Zendesk
-	spelled("X-RateLimit-*"),                           // GitHub, Discord, Envoy, Reddit, Jira, Datadog
-	spelled("X-Rate-Limit-*"),                          // X, Okta
-	spelled("X-User-Limit-24hour-*"),                   // X
-	spelled("X-App-Limit-24hour-*"),                    // X
-	spelled("X-RateLimit-*-Requests").refilling(),      // OpenAI, Groq
-	spelled("X-RateLimit-*-Tokens").ofTokens(),         // OpenAI, Groq
-	spelled("X-RateLimit-*-Project-Tokens").ofTokens(), // OpenAI
-	spelled("Anthropic-RateLimit-Requests-*").refilling(),
-	spelled("Anthropic-RateLimit-Tokens-*").ofTokens(),
-	spelled("Anthropic-RateLimit-Input-Tokens-*").ofTokens(),
-	spelled("Anthropic-RateLimit-Output-Tokens-*").ofTokens(),
+	spelled("RateLimit-*", requests),                     // IETF drafts to -06, GitLab, Kong, Docker Hub, Zendesk
+	spelled("X-RateLimit-*", requests),                   // GitHub, Discord, Envoy, Reddit, Jira, Datadog
+	spelled("X-Rate-Limit-*", requests),                  // X, Okta
+	spelled("X-User-Limit-24hour-*", requests),           // X
+	spelled("X-App-Limit-24hour-*", requests),            // X
+	spelled("X-RateLimit-*-Requests", refillingRequests), // OpenAI, Groq
+	spelled("X-RateLimit-*-Tokens", tokens),              // OpenAI, Groq
+	spelled("X-RateLimit-*-Project-Tokens", tokens),      // OpenAI
+	spelled("Anthropic-RateLimit-Requests-*", refillingRequests),
+	spelled("Anthropic-RateLimit-Tokens-*", tokens),
+	spelled("Anthropic-RateLimit-Input-Tokens-*", tokens),
+	spelled("Anthropic-RateLimit-Output-Tokens-*", tokens),
 }
 
 // spelled returns the dialect whose headers have a word such as "remaining" in
 // place of the pattern's star.
-func spelled(pattern string) dialect {
-	header := func(word string) string {
-		return http.CanonicalHeaderKey(strings.Replace(pattern, "*", word, 1))
-	}
-	return dialect{
-		remaining: header("remaining"),
-		limit:     header("limit"),
-		// Discord sends both, and its reset-after needs no clock.
-		resets: []string{header("reset-after"), header("reset")},
-		// GitHub's word, Discord's, and that of GitLab and Datadog.
-		names: []string{header("resource"), header("bucket"), header("name")},
-	}
+func spelled(pattern string, kind quotaKind) dialect {
+	header := func(word string) string { return http.CanonicalHeaderKey(strings.Replace(pattern, "*", word, 1)) }
+	// Discord sends both, and its reset-after needs no clock.
+	resets := []string{header("reset-after"), header("reset")}
+	// GitHub's word, Discord's, and that of GitLab and Datadog.
+	names := []string{header("resource"), header("bucket"), header("name")}
+	return dialect{kind, header("remaining"), header("limit"), resets, names}
 }
 
-func (d dialect) refilling() dialect { d.refills = true; return d }
-func (d dialect) ofTokens() dialect  { d.tokens = true; return d }
+// readDialects reads the quotas that have a header for each of their values.
+func (r *reader) readDialects() {
+	for _, d := range dialects {
+		if remaining := r.first(d.remaining); remaining != "" {
+			r.addQuota(d.kind, r.first(d.names...), remaining, r.first(d.limit), r.first(d.resets...))
+		}
+	}
+}
 
 // delayHeaders say how long to wait. The first with a value above zero is used.
 var delayHeaders = []struct {
 	name string
-	unit time.Duration // of a bare number, or zero if the value carries its own, as in "39.7ms"
+	unit time.Duration // of a bare number
 }{
 	{"Retry-After-Ms", time.Millisecond},      // openai-go, anthropic-sdk-go
 	{"X-Ms-Retry-After-Ms", time.Millisecond}, // Azure's azcore
 	{"X-Amz-Retry-After", time.Millisecond},   // aws-sdk-go-v2, aws/retry
-	{"X-Retry-In", 0},                         // Traefik, whose Retry-After is this rounded up
+	{"X-Retry-In", time.Second},               // Traefik, as in "39.7ms"; its Retry-After is this rounded up
 	{"Retry-After", time.Second},              // RFC 9110 §10.2.3
 }
 
@@ -85,9 +93,10 @@ var announcingLengths = func() (lengths [256]uint64) {
 	return lengths
 }()
 
-// mayAnnounceLimits reports whether h is worth reading. Most responses have fewer
-// headers than the tables have rows, so this is the cheap way to find that out.
-func mayAnnounceLimits(h http.Header) bool {
+// MayAnnounce reports whether h could state a delay or a quota. It is the cheap way to
+// find out: most responses have fewer headers than the tables have rows, and to visit a
+// header costs less than to look one up.
+func MayAnnounce(h http.Header) bool {
 	for name := range h {
 		if name != "" && announcingLengths[name[0]]&(1<<len(name)) != 0 {
 			return true

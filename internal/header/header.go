@@ -6,6 +6,7 @@
 package header
 
 import (
+	"cmp"
 	"net/http"
 	"strings"
 	"time"
@@ -64,28 +65,27 @@ func (s *Signal) Wait() time.Duration {
 // Parse reads a response's status and headers. It calls now only for a point in
 // time in a response that has no Date.
 func Parse(status int, h http.Header, now func() time.Time) Signal {
-	r := reader{h: h, now: now, signal: Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}}
-	if mayAnnounceLimits(h) {
-		r.signal.Delay = r.delay()
+	r := reader{Signal: Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}, h: h, now: now}
+	if MayAnnounce(h) {
+		r.readDelay()
 		// The quotas in a cached response are out of date.
 		if r.age() == 0 {
 			r.readIETF()
 			r.readDialects()
 		}
-		if r.signal.Requests.Remaining == 0 {
-			r.signal.SpentFor = max(r.signal.SpentFor, r.signal.Requests.Reset)
+		if r.Requests.Remaining == 0 {
+			r.SpentFor = max(r.SpentFor, r.Requests.Reset)
 		}
 	}
-	hasDelay := r.signal.Delay != Absent
 	switch status {
 	case http.StatusTooManyRequests, StatusOverloaded:
-		r.signal.Throttled = true
+		r.Throttled = true
 	case http.StatusServiceUnavailable:
-		r.signal.Throttled = hasDelay
+		r.Throttled = r.Delay != Absent
 	case http.StatusForbidden:
-		r.signal.Throttled = (hasDelay || r.anySpent) && r.first(only429Headers...) == ""
+		r.Throttled = (r.Delay != Absent || r.anySpent) && r.first(only429Headers...) == ""
 	}
-	return r.signal
+	return r.Signal
 }
 
 // ShouldRetry returns the server's own verdict on repeating the request, if it
@@ -104,54 +104,38 @@ func ShouldRetry(h http.Header) (retry, stated bool) {
 
 // A reader builds a Signal from one response's headers.
 type reader struct {
+	Signal
 	h        http.Header
 	now      func() time.Time
-	signal   Signal
 	anySpent bool // some quota has nothing left, whether or not it gives a reset
 }
 
-// readDialects reads the quotas that have a header for each of their values.
-func (r *reader) readDialects() {
-	for _, d := range dialects {
-		remaining := count(r.first(d.remaining))
-		if remaining == Absent {
-			continue
-		}
-		q := Quota{Name: r.first(d.names...), Remaining: remaining, Limit: limit(r.first(d.limit)), Reset: Absent, Refills: d.refills}
-		for _, name := range d.resets {
-			if value := r.first(name); value != "" && q.Reset == Absent {
-				q.Reset, q.resetByClock = r.reset(value)
-			}
-		}
-		r.addQuota(q, !d.tokens)
+// addQuota adds the quota that has these values, unless remaining is unreadable.
+func (r *reader) addQuota(kind quotaKind, name, remaining, limit, reset string) {
+	q := Quota{Name: name, Remaining: count(remaining), Refills: kind == refillingRequests}
+	if q.Remaining == Absent {
+		return
 	}
-}
-
-// addQuota adds q to the signal. A quota that does not count requests matters only
-// once it is spent, since the cost of the next request is unknown.
-func (r *reader) addQuota(q Quota, countsRequests bool) {
+	q.Limit = cmp.Or(count(limit), Absent) // zero says nothing: Okta sends it for a concurrency limit
+	q.Reset, q.resetByClock = r.reset(reset)
 	r.anySpent = r.anySpent || q.Remaining == 0
-	if countsRequests {
-		r.signal.Requests = tighter(r.signal.Requests, q)
-	} else if q.Remaining == 0 {
-		r.signal.SpentFor = max(r.signal.SpentFor, q.Reset)
+	if kind != tokens && q.tighterThan(r.Requests) {
+		r.Requests = q
+	} else if kind == tokens && q.Remaining == 0 {
+		r.SpentFor = max(r.SpentFor, q.Reset)
 	}
 }
 
-// tighter returns the quota with least remaining. Between equals it prefers the
-// later reset, unless they may be one quota stated twice: then it prefers the reset
+// tighterThan reports whether q has less remaining than other. Between equals it prefers
+// the later reset, unless they may be one quota stated twice: then it prefers the reset
 // that needs no clock.
-func tighter(a, b Quota) Quota {
-	keepA := a.Reset >= b.Reset
-	limitsAgree := a.Limit == b.Limit || min(a.Limit, b.Limit) == Absent
+func (q Quota) tighterThan(other Quota) bool {
+	limitsAgree := q.Limit == other.Limit || min(q.Limit, other.Limit) == Absent
 	switch {
-	case a.Remaining != b.Remaining:
-		keepA = b.Remaining == Absent || a.Remaining != Absent && a.Remaining < b.Remaining
-	case limitsAgree && a.resetByClock != b.resetByClock && min(a.Reset, b.Reset) != Absent:
-		keepA = b.resetByClock
+	case q.Remaining != other.Remaining:
+		return other.Remaining == Absent || q.Remaining < other.Remaining
+	case limitsAgree && q.resetByClock != other.resetByClock && min(q.Reset, other.Reset) != Absent:
+		return other.resetByClock
 	}
-	if keepA {
-		return a
-	}
-	return b
+	return q.Reset > other.Reset
 }

@@ -103,6 +103,7 @@ func TestWait(t *testing.T) {
 		"Retry-After: 1\nX-Retry-In: 39.5ms": 39500 * time.Microsecond,
 		"Retry-After: 1\nX-Retry-In: -3ms":   s,
 		"Retry-After: 1\nX-Retry-In: soon":   s,
+		"Retry-After: 30s":                   30 * s,
 		"Retry-After: 1e3":                   Absent,
 
 		// A cached response's Date is as old as its Age. The client's own clock is not.
@@ -144,8 +145,8 @@ func TestEveryDialectIsRead(t *testing.T) {
 	for _, d := range dialects {
 		for _, reset := range d.resets {
 			s := Parse(http.StatusForbidden, http.Header{d.remaining: {"0"}, d.limit: {"9"}, reset: {"5"}}, noon)
-			want := Quota{Limit: 9, Reset: 5 * time.Second, Refills: d.refills}
-			if d.tokens {
+			want := Quota{Limit: 9, Reset: 5 * time.Second, Refills: d.kind == refillingRequests}
+			if d.kind == tokens {
 				want = noQuota
 			}
 			if !s.Throttled || s.Wait() != 5*time.Second || s.Requests != want {

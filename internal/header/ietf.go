@@ -1,15 +1,19 @@
 package header
 
-import "strings"
+import (
+	"cmp"
+	"strings"
+)
 
 // The IETF drafts from -07 on put a quota's state in one field and its size in another.
-const (
-	ietfState  = "Ratelimit"
-	ietfPolicy = "Ratelimit-Policy"
-)
+const ietfState, ietfPolicy = "Ratelimit", "Ratelimit-Policy"
 
 // maxIETFField bounds the work of matching states to policies. A longer field is ignored.
 const maxIETFField = 2048
+
+// ietfUnits has each unit in both of the drafts' spellings. A quota of concurrent requests
+// is left out, because it comes back when a request ends and not at a reset.
+var ietfUnits = map[string]quotaKind{"": requests, "requests": requests, "request": requests, "content-bytes": tokens, "bytes": tokens}
 
 // readIETF reads the quotas in the RateLimit and RateLimit-Policy fields.
 func (r *reader) readIETF() {
@@ -18,60 +22,33 @@ func (r *reader) readIETF() {
 		return
 	}
 	// Draft -07: limit=20, remaining=7, reset=1
-	if remaining := param(state, ',', "remaining"); remaining != "" {
-		r.addQuota(r.ietfQuota("", remaining, param(state, ',', "limit"), param(state, ',', "reset")), true)
-		return
-	}
+	r.addQuota(requests, "", param(state, ',', "remaining"), param(state, ',', "limit"), param(state, ',', "reset"))
 	// Later drafts: "name";r=7;t=1, in which -12 renames r and t to a and w.
 	for state != "" {
 		var item string
 		item, state = cut(state, ',')
 		name, params := cut(item, ';')
-		policy := policyNamed(policies, name)
-		q := r.ietfQuota(unquote(name), param(params, ';', "r", "a"), param(policy, ';', "q"), param(params, ';', "t", "w"))
-		// The drafts spell each unit in two ways. A quota of concurrent requests is left
-		// out, because it comes back when a request ends and not at a reset.
-		switch param(policy, ';', "qu") {
-		case "", "requests", "request":
-			r.addQuota(q, true)
-		case "content-bytes", "bytes":
-			r.addQuota(q, false)
+		policy := lookUp(policies, ',', ';', unquote(name))
+		remaining := cmp.Or(param(params, ';', "r"), param(params, ';', "a"))
+		reset := cmp.Or(param(params, ';', "t"), param(params, ';', "w"))
+		if kind, known := ietfUnits[param(policy, ';', "qu")]; known {
+			r.addQuota(kind, unquote(name), remaining, param(policy, ';', "q"), reset)
 		}
 	}
 }
 
-// ietfQuota returns the quota that has these values, or noQuota if remaining is unreadable.
-func (r *reader) ietfQuota(name, remaining, size, reset string) Quota {
-	q := Quota{Name: name, Remaining: count(remaining), Limit: limit(size)}
-	if q.Remaining == Absent {
-		return noQuota
-	}
-	q.Reset, q.resetByClock = r.reset(reset)
-	return q
+// param returns the value that a list of key=value pairs gives for key.
+func param(list string, separator byte, key string) string {
+	return unquote(lookUp(list, separator, '=', key))
 }
 
-// policyNamed returns the parameters of the named policy.
-func policyNamed(policies, name string) string {
-	for policies != "" {
-		var item string
-		item, policies = cut(policies, ',')
-		if n, params := cut(item, ';'); strings.EqualFold(unquote(n), unquote(name)) {
-			return params
-		}
-	}
-	return ""
-}
-
-// param returns the last value that the key=value list gives for any of keys.
-func param(list string, separator byte, keys ...string) (value string) {
+// lookUp returns what follows key and afterKey in the last item of the list that has that key.
+func lookUp(list string, separator, afterKey byte, key string) (value string) {
 	for list != "" {
-		var pair string
-		pair, list = cut(list, separator)
-		k, v, _ := strings.Cut(pair, "=")
-		for _, key := range keys {
-			if k == key {
-				value = unquote(v)
-			}
+		var item string
+		item, list = cut(list, separator)
+		if k, v := cut(item, afterKey); strings.EqualFold(unquote(k), key) {
+			value = v
 		}
 	}
 	return value

@@ -35,61 +35,51 @@ func (r *reader) serverNow() time.Time {
 	return r.now()
 }
 
-// until returns the time left until a timestamp, or Absent.
-func (r *reader) until(value string) time.Duration {
-	if t, ok := timestamp(value); ok {
-		return max(0, t.Sub(r.serverNow()))
-	}
-	return Absent
-}
-
-// delay returns the wait that delayHeaders ask for, or Absent. Where a header is
-// repeated, its longest value counts.
-func (r *reader) delay() time.Duration {
-	delay := time.Duration(Absent)
+// readDelay reads the wait that delayHeaders ask for. Where a header is repeated, its
+// longest value counts.
+func (r *reader) readDelay() {
 	for _, h := range delayHeaders {
 		for _, value := range r.h[h.name] {
-			value = strings.TrimSpace(value)
-			switch n := number(value); {
-			case h.unit == 0:
-				delay = max(delay, duration(value))
-			case n != Absent:
-				delay = max(delay, clock.Seconds(n*h.unit.Seconds()))
-			default:
-				delay = max(delay, r.until(value))
-			}
+			wait, _ := r.wait(strings.TrimSpace(value), h.unit)
+			r.Delay = max(r.Delay, wait)
 		}
-		if delay > 0 {
-			break
+		if r.Delay > 0 {
+			return
 		}
 	}
-	return delay
 }
 
-// reset reads seconds from now, epoch seconds or milliseconds, a Go duration or a
-// timestamp. A header's name does not tell which, but a number's size does. It
-// also reports whether the value was a point in time.
+// wait reads a number of units, a Go duration or a timestamp as the time from now, or
+// returns Absent. It also reports whether the value was a point in time.
+func (r *reader) wait(value string, unit time.Duration) (_ time.Duration, byClock bool) {
+	if value == "" { // each parser that fails would allocate an error
+		return Absent, false
+	}
+	if n := number(value); n != Absent {
+		return clock.Seconds(n * unit.Seconds()), false
+	}
+	if d := duration(value); d != Absent {
+		return d, false
+	}
+	if t, ok := timestamp(value); ok {
+		return max(0, t.Sub(r.serverNow())), true
+	}
+	return Absent, false
+}
+
+// reset is wait for a number of seconds, but also reads an epoch in milliseconds or
+// seconds. A header's name does not tell which it is, but a number's size does.
 func (r *reader) reset(value string) (_ time.Duration, byClock bool) {
-	n := number(value)
-	if n == Absent {
-		if d := duration(value); d != Absent {
-			return d, false
+	const year = 365 * 24 * 60 * 60 // no epoch is this small, even by a clock that was never set
+	if n := number(value); n >= year {
+		nowMilli := float64(r.serverNow().UnixMilli())
+		for _, milli := range []float64{n, n * 1000} {
+			if milli > nowMilli/2 {
+				return clock.Seconds(max(0, milli-nowMilli) / 1000), true
+			}
 		}
-		return r.until(value), true
 	}
-	// No epoch is this small, even by a clock that was never set.
-	const year = 365 * 24 * 60 * 60
-	if n < year {
-		return clock.Seconds(n), false
-	}
-	nowMilli := float64(r.serverNow().UnixMilli())
-	switch {
-	case n > nowMilli/2: // epoch milliseconds
-		return clock.Seconds(max(0, n-nowMilli) / 1000), true
-	case n*1000 > nowMilli/2: // epoch seconds
-		return clock.Seconds(max(0, n*1000-nowMilli) / 1000), true
-	}
-	return clock.Seconds(n), false
+	return r.wait(value, time.Second)
 }
 
 // duration reads a length of time with its unit, such as "1m30s", or returns Absent.
@@ -122,14 +112,6 @@ func count(value string) float64 {
 	return min(math.Floor(number(value)), largestExact)
 }
 
-// limit is count, but zero says nothing: Okta sends it for a concurrency limit.
-func limit(value string) float64 {
-	if n := count(value); n > 0 {
-		return n
-	}
-	return Absent
-}
-
 var layouts = []string{
 	http.TimeFormat, time.RFC3339, "Monday, 02-Jan-06 15:04:05 GMT", time.ANSIC,
 	// Not standard, but unambiguous and sent by real servers.
@@ -138,9 +120,6 @@ var layouts = []string{
 
 // timestamp reads a point in time in any of the layouts.
 func timestamp(value string) (time.Time, bool) {
-	if value == "" {
-		return time.Time{}, false
-	}
 	for _, layout := range layouts {
 		if t, err := time.Parse(layout, value); err == nil {
 			return t, true
