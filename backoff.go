@@ -178,9 +178,7 @@ func (c *Config) EnsureDefaults() {
 	p := Policy{Base: c.InitialDelay, Max: c.MaxDelay, Multiplier: c.Multiplier}
 	p.fillDefaults()
 	c.InitialDelay, c.MaxDelay, c.Multiplier = p.Base, p.Max, p.Multiplier
-	if c.MaxAttempts == 0 {
-		c.MaxAttempts = defaultConfigAttempts
-	}
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, defaultConfigAttempts)
 }
 
 // NewExponentialBackoffPolicy returns the Policy that c describes.

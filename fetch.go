@@ -59,10 +59,9 @@ func (c *Client) FetchAll(ctx context.Context, urls []string, workers int) []Res
 func (c *Client) FetchEach(ctx context.Context, urls iter.Seq[string], workers int) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		n := min(max(workers, 1), math.MaxInt/4) // so that sums with it cannot overflow
-		(&crawl{
-			client: c, workers: n, hosts: map[string]*hostQueue{},
-			busy: make(chan struct{}, n), done: make(chan fetched),
-		}).run(ctx, urls, yield)
+		loop := &crawl{client: c, workers: make(limit.Semaphore, n), hosts: map[string]*hostQueue{}}
+		loop.done = make(chan *fetched, min(n, readAhead/smallestURL)) // a buffer is allocated whole
+		loop.run(ctx, urls, yield)
 	}
 }
 
@@ -82,10 +81,8 @@ const (
 // A crawl is one loop over FetchEach. Its calls use only the first group of fields.
 type crawl struct {
 	client  *Client
-	workers int
-	busy    chan struct{} // has an element for each worker that is taken
-	done    chan fetched
-	untaken atomic.Int64 // calls that are waiting to send on done
+	workers limit.Semaphore
+	done    chan *fetched // is full while the loop is too far behind for another call to start
 
 	hosts       map[string]*hostQueue // those with a URL queued or under way
 	ready       []*hostQueue          // those that may start a call, in the order of compareHosts
@@ -135,13 +132,10 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 	// Without a first look at the list, its first host would get every worker.
 	firstLook, reading := time.After(sourceGrace), true
 	for reading || len(c.hosts) > 0 {
-		hasRoom := c.queuedBytes+len(c.hosts)*hostBytes < readAhead
-		keepsUp := c.untaken.Load() < int64(c.workers) // if not, a call is about to send on done
-		// The more calls a host has, the more it must leave for the others.
-		mayStart := len(c.ready) > 0 && c.ready[0].calls < 2*c.workers+spareCalls-c.calls
-		looked := firstLook == nil || !reading || !hasRoom
+		wantsURL := reading && c.queuedBytes+len(c.hosts)*hostBytes < readAhead
+		looked := firstLook == nil || !wantsURL
 		select {
-		case next, ok := <-enabled(source, reading && hasRoom):
+		case next, ok := <-enabled(source, wantsURL):
 			reading = ok
 			if ok {
 				c.enqueue(next)
@@ -152,7 +146,7 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 			firstLook = nil
 		case <-enabled(ctx.Done(), reading):
 			reading = false
-		case enabled(c.busy, mayStart && keepsUp && looked) <- struct{}{}:
+		case enabled(c.workers, looked && c.mayStart()) <- struct{}{}:
 			c.start(ctx, c.ready[0])
 		case f := <-c.done:
 			c.finish(f)
@@ -161,6 +155,12 @@ func (c *crawl) run(ctx context.Context, urls iter.Seq[string], yield func(Resul
 			}
 		}
 	}
+}
+
+// mayStart reports whether the first ready host may start a call. The more calls a host
+// has, the more it must leave for the others.
+func (c *crawl) mayStart() bool {
+	return len(c.done) < cap(c.done) && len(c.ready) > 0 && c.ready[0].calls < 2*cap(c.workers)+spareCalls-c.calls
 }
 
 // enabled returns ch if on is true, and otherwise nil, which a select never chooses.
@@ -213,7 +213,7 @@ func (c *crawl) unlist(h *hostQueue) {
 // list puts h in ready if it may start a call. If it has too many, the next to finish lists
 // it again. No more than workers wait for its pace, where their timeouts are running.
 func (c *crawl) list(h *hostQueue) {
-	if len(h.queue) > 0 && h.calls < c.workers+spareCallsPerHost && h.unsent.Load() < int64(c.workers) {
+	if len(h.queue) > 0 && h.calls < cap(c.workers)+spareCallsPerHost && h.unsent.Load() < int64(cap(c.workers)) {
 		i, _ := slices.BinarySearchFunc(c.ready, h, compareHosts)
 		c.ready = slices.Insert(c.ready, i, h)
 	}
@@ -251,7 +251,7 @@ func (c *crawl) start(ctx context.Context, h *hostQueue) {
 // get makes one call. The worker that it was started with goes to its first attempt, unless
 // that has to wait for something else.
 func (c *crawl) get(ctx context.Context, h *hostQueue, r Result) {
-	reservation := time.AfterFunc(claimWithin, func() { h.unsent.Add(1); c.freeWorker() })
+	reservation := time.AfterFunc(claimWithin, func() { h.unsent.Add(1); c.workers.Free() })
 	var once sync.Once
 	claim := func() (kept bool) { // true at most once
 		once.Do(func() {
@@ -262,29 +262,29 @@ func (c *crawl) get(ctx context.Context, h *hostQueue, r Result) {
 		})
 		return kept
 	}
+	// An attempt must not wait for the loop: the call's timeouts are running, and the loop
+	// may need the slot that the call holds.
 	resp, body, err := c.client.get(ctx, r.URL, func(ctx context.Context) (func(), error) {
 		if !claim() {
-			if err := c.enter(ctx); err != nil {
+			if err := c.workers.Acquire(ctx); err != nil {
 				return nil, err
 			}
 		}
-		return sync.OnceFunc(c.freeWorker), nil
+		return sync.OnceFunc(c.workers.Free), nil
 	})
 	if claim() { // there was no attempt
-		c.freeWorker()
+		c.workers.Free()
 	}
 	r.Body, r.Err = body, err
 	if resp != nil {
 		r.Header, r.FinalURL = resp.Header, resp.Request.URL.String()
 	}
-	c.untaken.Add(1)
-	c.done <- fetched{r, h}
+	c.done <- &fetched{r, h}
 }
 
-func (c *crawl) finish(f fetched) {
+func (c *crawl) finish(f *fetched) {
 	h := f.host
 	c.unlist(h)
-	c.untaken.Add(-1)
 	c.calls--
 	h.calls--
 	h.failed = 0
@@ -296,16 +296,3 @@ func (c *crawl) finish(f fetched) {
 		delete(c.hosts, h.name)
 	}
 }
-
-// enter waits for a worker, in order of arrival. It must not wait for the loop: the call's
-// timeouts are running, and the loop may need the slot that the call holds.
-func (c *crawl) enter(ctx context.Context) error {
-	select {
-	case c.busy <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return limit.ContextError(ctx)
-	}
-}
-
-func (c *crawl) freeWorker() { <-c.busy }

@@ -1,6 +1,7 @@
 package retry
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -43,10 +44,7 @@ func NewQuota(d time.Duration, n int) *Quota { return &Quota{Interval: d, Limit:
 // NewDailyQuota returns a Quota of n requests for each calendar day in loc, or in
 // UTC if loc is nil. If n is not positive it refuses everything.
 func NewDailyQuota(n int, loc *time.Location) *Quota {
-	if loc == nil {
-		loc = time.UTC
-	}
-	return &Quota{Interval: 24 * time.Hour, Limit: n, days: loc}
+	return &Quota{Interval: 24 * time.Hour, Limit: n, days: cmp.Or(loc, time.UTC)}
 }
 
 // Wait spends one request. It never blocks: if none is left, its error matches

@@ -24,8 +24,11 @@ func (c *Cost) Tokens() int {
 }
 
 // record remembers a payment. An earlier attempt's payment to the same Weighted
-// stands at the estimate.
+// stands at the estimate. It does nothing to a nil Cost.
 func (c *Cost) record(latest *Payment) {
+	if c == nil {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if i := slices.IndexFunc(c.payments, func(p *Payment) bool { return p.bucket == latest.bucket }); i >= 0 {

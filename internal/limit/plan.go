@@ -45,6 +45,7 @@ func (p Plan) Wait(ctx context.Context, r Request) (paid Payments, _ error) {
 		}
 		if payment != nil {
 			paid = append(paid, payment)
+			r.Cost.record(payment)
 		}
 	}
 	return paid, nil

@@ -72,17 +72,6 @@ func (w *Weighted) Check(_ context.Context, r Request) error {
 // Wait implements [Gate]. Waiters are served in order of arrival.
 func (w *Weighted) Wait(ctx context.Context, r Request) (*Payment, error) {
 	p := &Payment{bucket: w, tokens: float64(r.Cost.Tokens()), estimated: r.Cost != nil}
-	if err := w.pay(ctx, p); err != nil {
-		return nil, err
-	}
-	if p.estimated {
-		r.Cost.record(p)
-	}
-	return p, nil
-}
-
-// pay waits until the bucket has p's tokens, and takes them.
-func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	now := clock.Now()
@@ -90,7 +79,7 @@ func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 	// Refuse only a wait that would be too long even if every estimate were refunded.
 	shortestWait := w.timeUntil(float64(w.plainWaiters) + p.tokens - min(w.unsettledTokens, w.missing))
 	if left := clock.Left(ctx); left != clock.Forever && shortestWait > 0 && shortestWait >= left {
-		return ErrDeadline
+		return nil, ErrDeadline
 	}
 	if !p.estimated {
 		w.plainWaiters++
@@ -101,7 +90,7 @@ func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 		return now.Add(w.timeUntil(p.tokens))
 	})
 	if !ok {
-		return ContextError(ctx)
+		return nil, ContextError(ctx)
 	}
 	w.debit(p.tokens)
 	p.debit, w.lastPaidAt = w.debits, now
@@ -109,7 +98,7 @@ func (w *Weighted) pay(ctx context.Context, p *Payment) error {
 		w.unsettled++
 		w.unsettledTokens += p.tokens
 	}
-	return nil
+	return p, nil
 }
 
 // refill adds the tokens earned up to now. It and the methods below need w.mu held.
