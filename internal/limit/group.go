@@ -64,7 +64,7 @@ type entry struct {
 	lastUsed  atomic.Int64  // the instant of the latest release
 
 	mu    sync.Mutex // held while NewLimiter runs, so that a slow one delays no other key
-	gates [2]Gate    // the entry itself and its limiter, once that is made
+	gates [2]Gate    // the entry itself and its limiter; nil and Open until that is made
 }
 
 // Members implements [Gate]. The key is kept until the Plan is released.
@@ -75,7 +75,7 @@ func (p *PerKey) Members(key string) []Gate {
 	}
 	e := p.entries[key]
 	if e == nil {
-		e = &entry{key: strings.Clone(key)} // a host would keep its whole URL in memory
+		e = &entry{key: strings.Clone(key), gates: [2]Gate{nil, Open{}}} // a host would keep its whole URL in memory
 		p.entries[e.key] = e
 	}
 	e.users.Add(1)
@@ -84,6 +84,11 @@ func (p *PerKey) Members(key string) []Gate {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.gates[0] == nil { // unlike sync.Once, this tries again after NewLimiter has panicked
+		defer func() {
+			if e.gates[0] == nil { // NewLimiter panicked, so no Plan will release the entry
+				e.Release()
+			}
+		}()
 		e.gates = [2]Gate{e, GateOf(p.NewLimiter(key))}
 	}
 	return e.gates[:]

@@ -29,3 +29,23 @@ func TestSweepKeepsWhatIsInUseAndTheLatest(t *testing.T) {
 		}
 	})
 }
+
+func TestSweepDropsAKeyWhoseLimiterPanicked(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := &PerKey{NewLimiter: func(key string) Limiter {
+			if key == "bad" {
+				panic(key)
+			}
+			return nil
+		}}
+		func() {
+			defer func() { _ = recover() }()
+			Resolve(p, "bad")
+		}()
+		time.Sleep(time.Minute)
+		Resolve(p, "good").Release()
+		if p.entries["bad"] != nil {
+			t.Error("the key is kept")
+		}
+	})
+}
