@@ -267,6 +267,15 @@ func TestClientStartsAgainWhenTheFileHasChanged(t *testing.T) {
 	httpCount(t, "sends", &stub.hits, 3)
 }
 
+func TestClientResumesTheFileThatReplacedAnother(t *testing.T) {
+	second := downloadData(2, 5000)
+	rt, stub := downloadThrough(1000, httpInTurn(downloadFile(downloadData(1, 5000), "Etag", `"1"`), downloadFile(second, "Etag", `"2"`)))
+	if got, err := clientOver(rt).Get(t.Context(), httpURL); !bytes.Equal(got, second) || err != nil {
+		t.Errorf("got %d bytes, %v", len(got), err)
+	}
+	httpCount(t, "sends", &stub.hits, 2+5)
+}
+
 func TestClientAsksForTheRestOnceIfRangesAreIgnored(t *testing.T) {
 	rt, stub := downloadThrough(1000, httpStatus(200, string(downloadData(1, 1500)), "Etag", `"1"`))
 	_, err := clientOver(rt).Get(t.Context(), httpURL)

@@ -117,7 +117,7 @@ func CheckResponse(resp *http.Response) error {
 
 // takeStatus closes resp's body, and returns resp as an error.
 func takeStatus(resp *http.Response) *StatusError {
-	body := wire.NewPreview(resp.Body)
+	body := (&wire.Result{Resp: resp}).Body()
 	body.Park(wire.MaxWait)
 	return &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: body.Start(statusBodyBytes, 0), transient: noteOn(resp).transient}
 }

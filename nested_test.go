@@ -1,7 +1,10 @@
 package retry_test
 
 import (
+	"io"
+	"net"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -57,4 +60,84 @@ func TestNestedLayersShareOneTurn(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A host that has answered plainly gets its reads with no token, so these are recognised on the way back.
+func TestTransportThatAppearsBeneathDoesNotMultiply(t *testing.T) {
+	for name, fail := range map[string]httpFunc{
+		"a status": (&httpStub{handle: httpStatus(503, "")}).RoundTrip,
+		"an error": func(*http.Request) (*http.Response, error) { return nil, io.EOF },
+	} {
+		var sends atomic.Int32
+		var route http.RoundTripper = &httpStub{handle: httpStatus(200, "ok")}
+		rt := httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) { return route.RoundTrip(req) }))
+		httpGet(t, rt, httpURL).want(t, 200, "ok")
+		route = httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) { sends.Add(1); return fail(req) }))
+		httpGet(t, rt, httpURL)
+		httpCount(t, name, &sends, 3)
+	}
+}
+
+func TestOnlyAPlainReadIsSentAsItIs(t *testing.T) {
+	for name, c := range map[string]struct {
+		method, body string
+		change       func(*retry.Transport)
+		asItIs       bool
+	}{
+		"a GET":             {asItIs: true},
+		"with a Limiter":    {change: func(rt *retry.Transport) { rt.Limiter = retry.NewQuota(time.Hour, 9) }, asItIs: true},
+		"a DELETE":          {method: "DELETE"},
+		"a GET with a body": {body: "data"},
+		"AttemptTimeout":    {change: func(rt *retry.Transport) { rt.AttemptTimeout = time.Hour }},
+		"StallTimeout":      {change: func(rt *retry.Transport) { rt.StallTimeout = time.Hour }},
+		"HedgeAfter":        {change: func(rt *retry.Transport) { rt.HedgeAfter = time.Hour }},
+		"MaxInFlight":       {change: func(rt *retry.Transport) { rt.MaxInFlight = 1 }},
+		"MaxWait":           {change: func(rt *retry.Transport) { rt.Policy.MaxWait = time.Hour }},
+		"a shared Pacer":    {change: func(rt *retry.Transport) { rt.Policy.Pacer = new(retry.Pacer) }},
+		"nested":            {change: func(rt *retry.Transport) { rt.Transport = httpWrap(retry.Custom(rt.Transport)) }},
+	} {
+		var sent *http.Request
+		rt := retry.Custom(httpFunc(func(req *http.Request) (*http.Response, error) {
+			sent = req
+			return &http.Response{StatusCode: http.StatusOK, ProtoMajor: 1}, nil
+		}))
+		if c.change != nil {
+			c.change(rt)
+		}
+		for i, want := range []bool{false, c.asItIs} { // the first finds out what lies beneath
+			req := httpRequest(t, c.method, httpURL, httpPayload(c.body))
+			if httpDo(rt, req).want(t, 200, ""); (sent == req) != want {
+				t.Errorf("%s: request %d was sent as it is: %t", name, i+1, !want)
+			}
+		}
+	}
+}
+
+func TestReadOverHTTP2StaysGuarded(t *testing.T) {
+	t.Parallel()
+	var healthy atomic.Bool
+	healthy.Store(true)
+	s := h2Serve(t, "h2", 50, func(conn net.Conn, stream uint32) {
+		if healthy.Swap(false) {
+			h2OK(conn, stream)
+		} else {
+			h2ResetWith(h2ProtocolError)(conn, stream)
+		}
+	})
+	rt := httpTransport(httpWrap(s.base))
+	httpGet(t, rt, s.URL).want(t, 200, "")
+	if got := httpGet(t, rt, s.URL); got.err == nil || s.hits.Load() > 1+6 {
+		t.Errorf("got %+v after %d sends", got, s.hits.Load())
+	}
+}
+
+func TestStalledFailureOfAPlainReadIsAbandoned(t *testing.T) {
+	t.Parallel()
+	var ended atomic.Int32
+	stalled := httpPartial(503, func(n int, w http.ResponseWriter, r *http.Request) { httpHang(n, w, r); ended.Add(1) })
+	s := httpServe(t, "h1", httpInTurn(httpStatus(200, ""), stalled, httpStatus(200, "ok")))
+	rt := httpTransport(httpWrap(s.base))
+	httpGet(t, rt, s.URL).want(t, 200, "")
+	httpGet(t, rt, s.URL).want(t, 200, "ok")
+	httpEventually(t, "the stalled response is abandoned", func() bool { return ended.Load() == 1 })
 }

@@ -13,6 +13,7 @@ func TestRetrierCountsAttempts(t *testing.T) {
 		{5, 100, 5}, {30, 0, 30},
 	} {
 		r := retrier{policy: Policy{MaxAttempts: c.maxAttempts}}
+		r.policy.fillDefaults()
 		for reason := error(nil); reason == nil; {
 			r.begin()
 			v := newVerdict(throttled, io.EOF)

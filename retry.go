@@ -59,27 +59,37 @@ func ExecuteValue[T any](ctx context.Context, p Policy, op func(context.Context)
 	return value, err
 }
 
-// run is the loop of Do and Execute. [call.run] takes the same steps for HTTP.
-func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) error {
+// run is Do and Execute. Most calls succeed at once, so it spares them the loop's state
+// if nothing has to be done before the first attempt.
+func (p *Policy) run(ctx context.Context, retryUnmarked bool, fn func() error) (err error) {
 	if ctx.Err() != nil {
 		return limit.ContextError(ctx)
 	}
-	var r retrier
-	r.policy = *p // a composite literal would copy it twice, which doubles the cost of a success
+	if p.Pacer == nil && p.MaxElapsed <= 0 && p.ResetAfter <= 0 {
+		if err = fn(); err == nil {
+			return nil
+		}
+	}
+	return p.loop(ctx, retryUnmarked, fn, err)
+}
+
+// loop is the loop of Do and Execute. err is the failure of the first attempt, or nil if
+// that is still to be made. [call.run] takes the same steps for HTTP.
+func (p *Policy) loop(ctx context.Context, retryUnmarked bool, fn func() error, err error) error {
+	r := retrier{policy: *p}
+	r.policy.fillDefaults()
 	r.start()
 	if p.Pacer != nil {
-		r.policy.fillDefaults()
 		r.pace.join(p.Pacer, &r.policy, settingsOf(ctx).key)
 		defer r.pace.abandon() // in case fn panics
 	}
-	for {
+	for ; ; err = nil {
 		if refusal := r.pace.admit(ctx, r.startBy()); refusal != nil {
 			return r.giveUp(refusal)
 		}
 		r.begin()
-		err := fn()
-		if err == nil && p.Pacer == nil {
-			return nil // nobody needs a verdict
+		if err == nil {
+			err = fn()
 		}
 		v := r.judge(ctx, err, retryUnmarked)
 		advice := r.pace.report(&v)
@@ -140,7 +150,7 @@ const (
 // A retrier counts one call's attempts, and says when it may go again or why it may
 // not. Nothing else does either. Call start, and then begin for each attempt.
 type retrier struct {
-	policy Policy
+	policy Policy // with its defaults filled in
 	pace   pacing
 	tally
 	began     clock.Instant // when the latest attempt left, if ResetAfter is set
@@ -222,7 +232,6 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 	}
 
 	p := &r.policy
-	p.fillDefaults()
 	delay = max(p.Delay(r.attempts-1), v.wait)
 	untilDeadline, untilEnd := clock.Left(ctx), clock.Forever
 	if r.endsAt != 0 {

@@ -154,18 +154,18 @@ func (v *verdict) interrupt(reason error) {
 
 // judge returns the verdict on the call's latest attempt.
 func (c *call) judge(ctx context.Context) verdict {
-	a := c.latest
+	a := &c.latest
 	var v verdict
-	if a.err != nil {
-		v = c.judgeError(ctx, a.err)
-		v.noEffect = a.Unsent(a.err)
+	if a.Err != nil {
+		v = c.judgeError(ctx, a.Err)
+		v.noEffect = a.Unsent
 	} else {
 		v = c.judgeResponse(ctx)
 	}
-	if a.Delegated() { // the Transport further in does the pacing
+	if a.delegated { // the Transport further in does the pacing
 		v.outcome = unknown
 	}
-	if v.retry && (a.err == nil || ended(ctx) == nil) {
+	if v.retry && (a.Err == nil || ended(ctx) == nil) {
 		c.decideRetry(ctx, &v)
 	}
 	return v
@@ -189,14 +189,14 @@ func (c *call) judgeError(ctx context.Context, err error) verdict {
 	}
 	v.settle()
 	// An inner Transport's ErrExhausted is no bar here: decideRetry asks what that one did.
-	f.exhausted = f.exhausted && (c.latest == nil || !c.latest.Delegated())
+	f.exhausted = f.exhausted && !c.latest.delegated
 	v.retry = v.retry && !c.retrier.mustStop(&f)
 	return v
 }
 
 // judgeResponse says whether the latest response is worth retrying, if that is safe.
 func (c *call) judgeResponse(ctx context.Context) verdict {
-	resp := c.latest.resp
+	resp := c.latest.Resp
 	var view *http.Response // what the hooks see
 	if c.IsThrottle != nil || c.ShouldRetry != nil {
 		view = new(http.Response)
@@ -210,7 +210,7 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 	}
 	failure := resp.StatusCode >= http.StatusBadRequest
 	if c.IsThrottle != nil {
-		view.Body = c.latest.Preview().Peek(failure)
+		view.Body = c.latest.Body().Peek(failure)
 		if wait, ok := c.IsThrottle(view); ok {
 			v.throttle(wait)
 		}
@@ -220,7 +220,7 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 	}
 	transient := v.retry
 	if c.ShouldRetry != nil {
-		view.Body = c.latest.Preview().Peek(failure)
+		view.Body = c.latest.Body().Peek(failure)
 		note{transient: transient}.attach(view)
 		v.retry = c.ShouldRetry(c.req, view, nil)
 	}
@@ -244,11 +244,11 @@ const maxWriteCodeWait = 10 * time.Second
 // readCode returns the start of the latest response's body, if an error code can be there.
 // effectUnknown is whether a 429 stalled or broke before it could say that it was partly applied.
 func (c *call) readCode(ctx context.Context) (start []byte, effectUnknown bool) {
-	status := c.latest.resp.StatusCode
+	status := c.latest.Resp.StatusCode
 	if !header.MayHaveCode(status) {
 		return nil, false
 	}
-	body := c.latest.Preview()
+	body := c.latest.Body()
 	start = body.Start(header.CodeBytes, clock.Left(ctx)/2)
 	if c.repeatable || status != http.StatusTooManyRequests || !header.Unfinished(start) {
 		return start, false
@@ -271,29 +271,28 @@ func (v *verdict) throttle(wait time.Duration) {
 // decideRetry withdraws a retry that is unsafe, impossible, an inner Transport's
 // business, or vetoed by RetryIf.
 func (c *call) decideRetry(ctx context.Context, v *verdict) {
-	a := c.latest
-	leftToInner := a != nil && (a.innerDecided.Load() || a.Delegated() && c.standIn)
+	// A Client's own Transport leaves retrying to any beneath it.
+	standIn := c.fetch != nil && c.Transport == &c.fetch.client.standIn
+	leftToInner := c.latest.innerDecided || c.latest.delegated && standIn
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
-		if a != nil && a.resp != nil {
-			fillBody(v.err, a.Preview(), clock.Left(ctx)/2)
-		}
+		c.fillBody(v.err, clock.Left(ctx)/2)
 		v.retry = retryIf(v.err)
 		v.settle()
 	}
 }
 
-// fillBody gives err, which is a response's StatusError, the start of that response's body.
-func fillBody(err error, body *wire.Preview, wait time.Duration) {
-	if status, ok := neterr.As[*StatusError](err); ok {
-		status.Body = body.Start(statusBodyBytes, wait)
+// fillBody gives err the start of the latest response's body, if it is that one's StatusError.
+func (c *call) fillBody(err error, wait time.Duration) {
+	if status, ok := neterr.As[*StatusError](err); ok && c.latest.Resp != nil {
+		status.Body = c.latest.Body().Start(statusBodyBytes, wait)
 	}
 }
 
 // stillRunning reports whether resp is a 409 to a keyed retry, which says that an
 // earlier attempt is still being processed: the Idempotency-Key draft, "Error Handling".
 func (c *call) stillRunning(resp *http.Response) bool {
-	if resp.StatusCode != http.StatusConflict || !hasIdempotencyKey(c.req) || c.uncertain == nil && !c.latest.Resent() {
+	if resp.StatusCode != http.StatusConflict || !hasIdempotencyKey(c.req) || c.uncertain == nil && !c.latest.Resent {
 		return false
 	}
 	invited, stated := header.ShouldRetry(resp.Header)
@@ -303,7 +302,7 @@ func (c *call) stillRunning(resp *http.Response) bool {
 // conflictsWithItself reports whether the latest attempt failed a precondition that an
 // earlier one may have made false by succeeding. Its response then proves nothing.
 func (c *call) conflictsWithItself() bool {
-	resp := c.latest.resp
+	resp := c.latest.Resp
 	if c.uncertain == nil || resp == nil {
 		return false
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -77,6 +76,7 @@ type Transport struct {
 	pacer    Pacer
 	inFlight limit.Slots
 	copies   hedgeBudget
+	plain    wire.PlainHosts
 }
 
 // Default returns a Transport over [http.DefaultTransport] that obeys all the limiters.
@@ -108,7 +108,6 @@ func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetc
 	var c call
 	c.route = route{t, cmp.Or(base, http.DefaultTransport), f, t.StallTimeout, t.HedgeAfter, max(t.Policy.MaxWait, 0)}
 	c.req, c.body = req, replay.New(req)
-	c.standIn = f != nil && t == &f.client.standIn
 	defer c.close()
 	if req.URL == nil {
 		return nil, errors.New("retry: nil Request.URL")
@@ -119,8 +118,8 @@ func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetc
 	return c.run(c.req.Context())
 }
 
-// A call is one request on its way through a Transport. The rest of this file follows
-// it in order, and transient.go has how its attempts are judged.
+// A call is one request on its way through a Transport. This file has its loop, whose
+// steps are in admit.go, send.go and transient.go.
 type call struct {
 	route
 	req        *http.Request
@@ -128,18 +127,15 @@ type call struct {
 	settings   settings
 	repeatable bool     // req is safe to send again after it may have had an effect
 	outer      *attempt // of the Transport above this one that req carries out, or nil
-	standIn    bool     // the Transport is a Client's own, which leaves retrying to any beneath it
-	wholeOnly  bool     // do not resume the response's body
-	forRest    bool     // req asks for the rest of a body, which the reader of that body will check
+	retrier    retrier
 
-	retrier retrier
+	pass      pass    // of the next attempt, until that is sent
+	latest    result  // of the last attempt; the call must close its response, or hand it over
+	uncertain *result // of the first of a write that failed, but may have had an effect
+	throttled bool    // the latest failure was a refusal for rate
 
-	waiting      *attempt // being admitted
-	latest       *attempt // the last that was sent; earlier ones hold nothing but memory
-	uncertain    *attempt // the first of a write that failed, but may have had an effect
-	uncertainErr error    // how that one failed
-	throttled    bool     // the latest failure was a refusal for rate
-	handedOver   bool     // latest's response is the caller's to close
+	forRest     bool   // req asks for the rest of a body, which the reader of that body will check
+	unresumable string // the validator of a body that a Client has tried to resume
 }
 
 // A route is where a call's attempts go, and how.
@@ -148,58 +144,6 @@ type route struct {
 	base                       http.RoundTripper
 	fetch                      *fetch        // nil unless a Client is calling
 	stall, hedgeAfter, maxWait time.Duration // the Transport's, or else those of one above it
-}
-
-// An attempt is one send of a call's request. It is also the context of that send, and
-// so the token by which a Transport further in knows that it is nested.
-type attempt struct {
-	wire.Attempt
-	of    *http.Request // the call's request
-	route route
-	tally tally // the call's, kept for a body that may be resumed
-
-	pass  *pass  // nil if the call has no limits
-	offer *offer // nil unless the call has a shared Pacer
-
-	// Once sent, it has one of these.
-	resp *http.Response
-	err  error
-
-	innerDecided atomic.Bool // the Transport further in retried the request, or would not send it
-}
-
-type attemptKey struct{}
-
-// Value implements [context.Context].
-func (a *attempt) Value(key any) any {
-	if key == (attemptKey{}) {
-		return a
-	}
-	return a.Attempt.Value(key)
-}
-
-// nest takes the request over if it is an attempt of a Transport above this one, so that
-// attempts do not multiply. Any other request that shares such an attempt's context, as
-// a signer's for a token does, has nothing to do with that attempt.
-func (c *call) nest() {
-	ctx := c.req.Context()
-	outer, ok := ctx.Value(attemptKey{}).(*attempt)
-	if !ok {
-		return
-	}
-	theirs, ours := outer.of, c.req
-	if theirs.Method != ours.Method || theirs.URL.Host != ours.URL.Host || theirs.URL.Path != ours.URL.Path {
-		c.req = c.req.WithContext(outer.Aside(ctx))
-		return
-	}
-	outer.Delegate()
-	if outer.pass != nil && outer.pass.leaveGate != nil {
-		outer.pass.leaveGate() // our own attempts take it, after our waits
-	}
-	c.outer = outer
-	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
-	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
-	c.maxWait = cmp.Or(c.maxWait, outer.route.maxWait)
 }
 
 // configure merges the policies, the context's over the Client's over the Transport's.
@@ -230,7 +174,7 @@ func (c *call) configure() {
 	}
 }
 
-// run is the loop of every HTTP request. [Policy.run] takes the same steps for a function.
+// run is the loop of every HTTP request. [Policy.loop] takes the same steps for a function.
 func (c *call) run(ctx context.Context) (*http.Response, error) {
 	for {
 		if refusal := c.admit(ctx); refusal != nil {
@@ -238,243 +182,61 @@ func (c *call) run(ctx context.Context) (*http.Response, error) {
 		}
 		c.send(ctx)
 		v := c.judge(ctx)
-		excused := c.report(ctx, &v)
+		if v.refund {
+			c.latest.paid.Refund()
+		}
+		advice := c.retrier.pace.report(&v)
+		c.shareHold(ctx, advice.hold)
 		if !v.retry && c.conflictsWithItself() {
-			return c.giveUpUncertain(ctx)
+			c.latest.Close()
+			c.latest, c.retrier.last = *c.uncertain, c.uncertain.Err
+			return c.giveUp(ctx, errUncertain)
 		}
 		if !v.retry && c.readBody() {
 			v = c.judge(ctx) // the body broke
 		}
 		if !v.retry {
-			return c.handOver()
+			return c.handOver(), c.latest.Err
 		}
-		if reason := c.backOff(ctx, &v, excused); reason != nil {
+		if reason := c.backOff(ctx, &v, advice.excused); reason != nil {
 			return c.giveUp(ctx, reason)
 		}
 	}
 }
 
-// admit prepares the next attempt, and waits until it may leave.
-func (c *call) admit(ctx context.Context) (err error) {
-	if ctx.Err() != nil {
-		return limit.ContextError(ctx)
-	}
-	if c.waiting, err = c.newAttempt(); err != nil {
-		return err
-	}
-	if c.OnWait != nil {
-		defer c.reportWait(ctx, clock.Now())
-	}
-	if !c.hasLimits() {
-		return c.retrier.pace.admit(ctx, c.retrier.startBy())
-	}
-	return c.passLimits(ctx, c.waiting, &c.retrier.pace)
-}
-
-func (c *call) newAttempt() (*attempt, error) {
-	a := &attempt{of: c.req, route: c.route}
-	// Only our own loop repeats a PUT or DELETE that may have had an effect. It has to know
-	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.
-	keyed := !onlyReads(c.req.Method) && hasIdempotencyKey(c.req)
-	oursToRepeat := !keyed && (c.req.Method == http.MethodPut || c.req.Method == http.MethodDelete)
-	err := a.Prepare(a, c.req, &c.body, wire.Options{
-		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, Keyed: keyed, Abortable: c.hedges(),
-		Timeout: c.AttemptTimeout, Stall: c.stall,
-	})
-	if err != nil {
-		return nil, err
-	}
-	return a, nil
-}
-
-func (c *call) reportWait(ctx context.Context, since clock.Instant) {
-	if waited := clock.Now().Sub(since); waited >= time.Millisecond {
-		c.OnWait(ctx, waited)
-	}
-}
-
-// hasLimits reports whether an attempt may have to wait for anything but the pace.
-func (c *call) hasLimits() bool {
-	return c.Limiter != nil || c.MaxInFlight > 0 || c.fetch != nil && c.fetch.gate != nil
-}
-
-// limitRequest describes the call to the user's limiters.
-func (c *call) limitRequest() limit.Request {
-	key := cmp.Or(c.settings.key, c.req.URL.Host)
-	return limit.Request{Key: key, Cost: c.settings.cost, MaxHold: c.retrier.policy.MaxRetryAfter, WithKey: WithKey}
-}
-
-// passLimits takes a through the learned pace and then the user's limits. A spent quota
-// refuses before anything waits, and quotas are charged only when a is about to leave.
-func (c *call) passLimits(ctx context.Context, a *attempt, pace *pacing) error {
-	request, startBy := c.limitRequest(), c.retrier.startBy()
-	limiters := limit.Resolve(limit.GateOf(c.Limiter), request.Key)
-	defer limiters.Release()
-	if err := limiters.Check(ctx, request); err != nil {
-		return err
-	}
-	a.pass = new(pass)
-	for {
-		if err := pace.admit(ctx, startBy); err != nil {
-			return err
-		}
-		if err := c.awaitLimits(ctx, a.pass, limiters, startBy); err != nil {
-			return err
-		}
-		if pace.leave() {
-			break
-		}
-		a.pass.giveBack() // the pace changed meanwhile, so it queues again
-	}
-	if err := limiters.Charge(ctx, request); err != nil {
-		return err
-	}
-	if p := a.pass; p.freeSlot != nil || p.leaveGate != nil {
-		stop := context.AfterFunc(c.req.Context(), p.release) // a cancelled caller may never close the body
-		a.OnEnd = func() { stop(); p.release() }
-	}
-	return nil
-}
-
-// awaitLimits waits for a slot, a Client's gate and the limiters, until startBy if that is
-// not zero. The limiters come last: tokens earned during another wait would leave in a burst.
-func (c *call) awaitLimits(ctx context.Context, p *pass, limiters limit.Plan, startBy clock.Instant) (err error) {
-	c.retrier.pace.count(waiting, 1)
-	defer c.retrier.pace.count(waiting, -1)
-	endsFirst := startBy != 0 && startBy.Sub(clock.Now()) < clock.Left(ctx)
-	if endsFirst {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, startBy.Sub(clock.Now()))
-		defer cancel()
-	}
-	request := c.limitRequest()
-	if c.MaxInFlight > 0 {
-		p.freeSlot, err = c.inFlight.Acquire(ctx, request.Key, c.MaxInFlight)
-	}
-	if err == nil && c.fetch != nil && c.fetch.gate != nil {
-		p.leaveGate, err = c.fetch.gate(ctx)
-	}
-	if err == nil {
-		p.paid, err = limiters.Wait(ctx, request)
-	}
-	if endsFirst && errors.Is(err, context.DeadlineExceeded) {
-		return errMaxElapsed
-	}
-	return err
-}
-
-// A pass is what an attempt has taken from the user's limits.
-type pass struct {
-	paid                limit.Payments
-	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
-}
-
-// release frees the slot, and the place in a Client's gate.
-func (p *pass) release() {
-	if p.freeSlot != nil {
-		p.freeSlot()
-	}
-	if p.leaveGate != nil {
-		p.leaveGate()
-	}
-}
-
-// giveBack returns all of a pass that will not be used. It does nothing to a nil pass.
-func (p *pass) giveBack() {
-	if p != nil {
-		p.release()
-		p.paid.Refund()
-	}
-}
-
-// abandon releases an attempt that will not be sent.
-func (a *attempt) abandon() {
-	a.pass.giveBack()
-	a.Close()
-}
-
-// send sends the attempt that was admitted, which becomes the latest.
-func (c *call) send(ctx context.Context) {
-	c.latest, c.waiting = c.waiting, nil
-	c.retrier.begin()
-	// net/http's own transport has no Transport in it.
-	if _, last := c.base.(*http.Transport); !last && c.retrier.policy.Pacer != nil && !c.DisablePacing {
-		c.latest.offer = c.retrier.pace.offer()
-		defer c.retrier.pace.takeBack(c.latest.offer)
-	}
-	if c.hedges() {
-		c.sendHedged(ctx)
-	} else {
-		c.latest.send()
-	}
-}
-
-// send puts the attempt on the wire. Every request that really leaves passes here.
-func (a *attempt) send() {
-	a.resp, a.err = a.Send()
-	if a.err != nil {
-		return
-	}
-	var inner note // from a Transport further in, even one that did not know that it was nested
-	if a.Delegated() || a.resp.StatusCode >= http.StatusBadRequest {
-		inner = noteOn(a.resp)
-	}
-	if inner.retried {
-		a.innerDecided.Store(true)
-	}
-	if sent := a.resp.Request; sent == nil || sent.URL == a.of.URL {
-		a.resp.Request = a.of
-	} else { // the inner transport's own, but not with a context that ends with the body
-		a.resp.Request = sent.WithContext(a.of.Context())
-	}
-	if inner.gaveUp != nil {
-		inner.attach(a.resp)
-	}
-}
-
-// report gives the verdict to the pacer and the limiters. It returns whether the attempt
-// is excused from the count.
-func (c *call) report(ctx context.Context, v *verdict) (excused bool) {
-	if v.refund && c.latest.pass != nil {
-		c.latest.pass.paid.Refund()
-	}
-	advice := c.retrier.pace.report(v)
-	if advice.hold > 0 && advice.hold <= c.retrier.policy.MaxRetryAfter {
-		limiters := limit.Resolve(limit.GateOf(c.Limiter), c.limitRequest().Key)
-		defer limiters.Release()
-		limiters.Hold(ctx, advice.hold)
-	}
-	return advice.excused
-}
+var errUncertain = exhausted("the resend failed a precondition, perhaps because an earlier attempt succeeded")
 
 // readBody makes the body of a final response resumable, and under a Client reads it as
 // part of the attempt. It reports whether that failed, and so became the attempt's error.
 func (c *call) readBody() (broke bool) {
-	a := c.latest
-	if a.resp == nil || a.resp.StatusCode/100 != 2 || c.forRest {
+	resp := c.latest.Resp
+	if resp == nil || resp.StatusCode/100 != 2 || c.forRest {
 		return false
 	}
 	// The outermost Transport resumes, so that what lies beneath it sees each request.
 	// But under a Client the innermost reads the body, since it is the one that retries.
-	if !c.wholeOnly && (c.outer == nil || c.fetch != nil) {
-		if reader := resume.New(c.req, a.resp, a); reader != nil {
-			a.tally = c.retrier.tally
-			a.resp.Body, c.wholeOnly = reader, true // if that fails, a retry need not try it again
+	if c.outer == nil || c.fetch != nil {
+		if extent, ok := resume.ExtentOf(c.req, resp); ok && extent.Validator != c.unresumable {
+			d := &download{route: c.route, tally: c.retrier.tally}
+			d.Start(c.req, resp.Body, &extent, d)
+			resp.Body, c.unresumable = d, extent.Validator
 		}
 	}
 	if c.fetch == nil {
 		return false
 	}
-	if err := c.fetch.load(a.resp); err != nil {
-		a.resp, a.err = nil, neterr.FromConnection(err)
+	err := c.fetch.load(resp)
+	if err != nil {
+		c.latest.Result = wire.Result{Err: neterr.FromConnection(err)}
 		if c.outer != nil { // it never saw the response, and might take the request for unsent
 			c.outer.innerDecided.Store(true)
 		}
 	}
-	return a.err != nil
+	return err != nil
 }
 
-// backOff waits for the retry that v asks for, or returns the reason for giving up.
+// backOff waits for the retry that v asks for, or returns the reason for giving up. It frees
+// the connection and the slot, but keeps the response: that is the result if no retry is sent.
 func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
 	delay, reason := c.retrier.next(ctx, v, excused)
 	from := clock.Now()
@@ -482,102 +244,78 @@ func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
 	if reason != nil {
 		return reason
 	}
-	if c.latest != nil {
-		c.park(ctx, v, delay)
+	if c.latest.Resp != nil {
+		const shortest = wire.MaxWait / 4 // a body can trail its headers by a round trip
+		c.latest.Body().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
+		c.fillBody(v.err, 0)
+	}
+	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
+		kept := c.latest
+		kept.Err, c.uncertain = v.err, &kept
 	}
 	return c.retrier.backOff(ctx, from, delay)
-}
-
-// park frees the latest attempt's connection and slot for a backoff of this length. It
-// keeps the response, which is the call's result if no retry can be sent.
-func (c *call) park(ctx context.Context, v *verdict, delay time.Duration) {
-	a := c.latest
-	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
-		c.uncertain, c.uncertainErr = a, v.err
-	}
-	if a.resp != nil {
-		const shortest = wire.MaxWait / 4 // a body can trail its headers by a round trip
-		a.Preview().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
-		fillBody(v.err, a.Preview(), 0)
-	}
 }
 
 // giveUp ends a call that wanted another attempt. Its result is the latest response, if
 // there is one and the context has not ended.
 func (c *call) giveUp(ctx context.Context, reason error) (*http.Response, error) {
 	err := c.retrier.giveUp(reason)
-	a := c.latest
-	if a == nil || a.resp == nil || ended(ctx) != nil {
+	if c.latest.Resp == nil || ended(ctx) != nil {
 		return nil, err
 	}
 	why, _ := neterr.As[*stopped](err)
-	note{transient: IsTransient(c.retrier.last), throttled: c.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(a.resp)
-	return c.handOver()
+	note{transient: IsTransient(c.retrier.last), throttled: c.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(c.latest.Resp)
+	return c.handOver(), nil
 }
 
-var errUncertain = exhausted("the resend failed a precondition, perhaps because an earlier attempt succeeded")
-
-// giveUpUncertain ends the call with the failure that left its effect open.
-func (c *call) giveUpUncertain(ctx context.Context) (*http.Response, error) {
-	c.latest.Close()
-	c.latest, c.retrier.last = c.uncertain, c.uncertainErr
-	return c.giveUp(ctx, errUncertain)
-}
-
-// handOver returns the result of the latest attempt, whose response is now the caller's.
-func (c *call) handOver() (*http.Response, error) {
-	a := c.latest
-	if a.resp != nil {
-		if c.fetch != nil && a.resp.StatusCode >= http.StatusMultipleChoices {
-			a.Preview().Park(wire.MaxWait) // http.Client would wait without end for a redirect's body
-		}
-		c.handedOver = true
+// handOver returns the latest response, if there is one, which is now the caller's to close.
+func (c *call) handOver() *http.Response {
+	resp := c.latest.Resp
+	if c.fetch != nil && resp != nil && resp.StatusCode >= http.StatusMultipleChoices {
+		c.latest.Body().Park(wire.MaxWait) // http.Client would wait without end for a redirect's body
 	}
-	return a.resp, a.err
+	c.latest.Resp = nil
+	return resp
 }
 
 // close releases all that was not handed to the caller, even after a panic.
 func (c *call) close() {
 	c.body.Close()
+	c.pass.giveBack()
 	c.retrier.pace.abandon()
-	if c.waiting != nil {
-		c.waiting.abandon()
-	}
-	if c.latest != nil && !c.handedOver {
-		c.latest.Close()
-	}
-	if c.outer != nil && (c.retrier.backedOff || c.latest == nil || c.latest.innerDecided.Load()) {
+	c.latest.Close()
+	if c.outer != nil && (c.retrier.backedOff || c.retrier.attempts == 0 || c.latest.innerDecided) {
 		c.outer.innerDecided.Store(true)
 	}
 }
 
-// FetchRest implements [resume.Fetcher] for the attempt whose body broke. It takes the
-// break as a failure, and goes on with the loop from there.
-func (a *attempt) FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
-	ctx := rest.Context()
-	c := call{route: a.route, req: rest, body: replay.New(rest), forRest: true}
+// A download is a body that can be resumed, with what it takes to carry on its call.
+type download struct {
+	resume.Reader
+	route route
+	tally tally
+}
+
+// FetchRest implements [resume.Fetcher]. It takes the break as the failure of the latest
+// attempt, and goes on with the loop from there.
+func (d *download) FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
+	ctx, failure := rest.Context(), neterr.FromConnection(cause)
+	c := call{route: d.route, req: rest, forRest: true}
 	defer c.close()
 	c.configure()
-	c.retrier.tally = a.tally
+	c.retrier.tally, c.latest.Err = d.tally, failure
 	if progressed {
 		c.retrier.restart()
 	}
-	failure := neterr.FromConnection(cause)
-	if ended(ctx) != nil {
-		return nil, cause
-	}
-	v := c.judgeError(ctx, failure)
-	if v.retry {
-		c.decideRetry(ctx, &v)
-	}
-	if !v.retry {
+	v := c.judge(ctx)
+	if !v.retry || ended(ctx) != nil {
 		return nil, cause
 	}
 	if reason := c.backOff(ctx, &v, false); reason != nil {
 		return nil, c.retrier.giveUp(reason)
 	}
 	resp, err := c.run(ctx)
-	a.tally = c.retrier.tally
+	d.tally = c.retrier.tally
 	why, gaveUp := neterr.As[*stopped](err)
 	if resp != nil && noteOn(resp).gaveUp != nil {
 		why, gaveUp = noteOn(resp).gaveUp, true

@@ -12,22 +12,25 @@ import (
 	"sync"
 )
 
-var errConsumed = errors.New("retry: the request body was read and cannot be sent again")
+var errConsumed = errors.New("it was read, and has no GetBody")
 
-// A Body is the body of one request across its attempts.
+// A Body is the body of one request across its attempts. For each, call Ready and then Take.
 type Body struct {
-	first   io.ReadCloser // the caller's, until an attempt takes it
+	next    io.ReadCloser // for the next attempt, until that takes it
 	getBody func() (io.ReadCloser, error)
 	shared  *source // set if the request has no GetBody
 }
 
+// HasBody reports whether req has a body.
+func HasBody(req *http.Request) bool { return req.Body != nil && req.Body != http.NoBody }
+
 // New takes over req's body. The caller must call Close.
 func New(req *http.Request) Body {
 	switch {
-	case req.Body == nil || req.Body == http.NoBody:
-		return Body{first: req.Body}
+	case !HasBody(req):
+		return Body{next: req.Body}
 	case req.GetBody != nil:
-		return Body{first: req.Body, getBody: req.GetBody}
+		return Body{next: req.Body, getBody: req.GetBody}
 	}
 	s := &source{body: req.Body, users: 1}
 	// Only the type itself: one that embeds it may have a Read that ReadAt would bypass.
@@ -42,7 +45,7 @@ func New(req *http.Request) Body {
 	return Body{shared: s}
 }
 
-// Replayable reports whether Open can still succeed.
+// Replayable reports whether Ready can still succeed.
 func (b *Body) Replayable() bool {
 	if b.shared == nil {
 		return true
@@ -52,30 +55,41 @@ func (b *Body) Replayable() bool {
 	return !b.shared.consumed
 }
 
-// Open returns the Body and GetBody of the next attempt, which must close that Body.
-func (b *Body) Open() (body io.ReadCloser, getBody func() (io.ReadCloser, error), err error) {
+// Ready gets a reader for the next attempt, unless there is one or none is needed.
+func (b *Body) Ready() (err error) {
+	var next io.ReadCloser
 	switch {
+	case b.next != nil:
+		return nil
 	case b.shared != nil:
-		body, err = b.shared.open()
-	case b.getBody == nil:
-		body = b.first
-	case b.first != nil:
-		body, b.first = b.first, nil
-	default:
-		if body, err = b.getBody(); err != nil {
-			return nil, nil, fmt.Errorf("retry: GetBody: %w", err)
-		}
+		next, err = b.shared.open()
+	case b.getBody != nil:
+		next, err = b.getBody()
 	}
-	return body, b.getBody, err
+	if err != nil {
+		return fmt.Errorf("retry: cannot send the request's body again: %w", err)
+	}
+	b.next = next
+	return nil
+}
+
+// Take returns the Body and GetBody of the next attempt, which must close that Body.
+func (b *Body) Take() (body io.ReadCloser, getBody func() (io.ReadCloser, error)) {
+	body = b.next
+	if body != http.NoBody { // which serves every attempt
+		b.next = nil
+	}
+	return body, b.getBody
 }
 
 // Close says that there will be no more attempts. The caller's body is closed now,
 // or when the last attempt is done with it: an upload can outlast RoundTrip.
 func (b *Body) Close() {
+	if b.next != nil {
+		_ = b.next.Close()
+	}
 	if b.shared != nil {
 		b.shared.release()
-	} else if b.first != nil {
-		_ = b.first.Close()
 	}
 }
 

@@ -20,10 +20,10 @@ func (s *stream) Close() error { s.closes++; return nil }
 
 func open(t *testing.T, b *Body) io.ReadCloser {
 	t.Helper()
-	body, _, err := b.Open()
-	if err != nil {
+	if err := b.Ready(); err != nil {
 		t.Fatal(err)
 	}
+	body, _ := b.Take()
 	return body
 }
 
@@ -52,7 +52,7 @@ func TestGetBodyServesOnlyRetries(t *testing.T) {
 	wantContent(t, open(t, &b), "first")
 	wantContent(t, open(t, &b), "copy")
 	failure = io.ErrClosedPipe
-	if _, _, err := b.Open(); !errors.Is(err, failure) {
+	if err := b.Ready(); !errors.Is(err, failure) {
 		t.Errorf("got %v", err)
 	}
 	if b.Close(); first.closes != 0 {
@@ -78,7 +78,7 @@ func TestStreamGoesToTheLatestAttemptUntilItIsRead(t *testing.T) {
 		t.Error("an earlier attempt read the stream")
 	}
 	wantContent(t, latest, "data")
-	if _, _, err := b.Open(); err == nil || b.Replayable() {
+	if err := b.Ready(); err == nil || b.Replayable() {
 		t.Error("a stream that was read is replayable")
 	}
 	if b.Close(); body.closes != 0 {

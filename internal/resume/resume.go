@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/replay"
 )
 
 const (
@@ -34,17 +35,12 @@ type Fetcher interface {
 	FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error)
 }
 
-// A Reader is a response's body that resumes when it breaks. Close may be called during Read.
+// A Reader is a response's body that resumes when it breaks. Call Start first. Close may
+// be called during Read.
 type Reader struct {
 	fetcher Fetcher
 	request *http.Request
-	version version
-	date    string // of the first response, if the validator is a date; otherwise empty
-
-	// These are offsets in the whole representation.
-	next       int64 // of the next byte to read
-	end        int64 // after the last byte that the caller is to get, or unknown
-	total      int64 // the representation's length, or unknown
+	Extent
 	progressAt int64 // next, when progress was last reported
 
 	part    io.Reader // the current response's bytes
@@ -54,63 +50,64 @@ type Reader struct {
 
 	mu     sync.Mutex // guards the three below
 	closed bool
-	body   io.Closer          // of the current response
+	body   io.Closer          // of the current response, until that is closed
 	cancel context.CancelFunc // of its request; nil for the first
 }
 
-// A version is what must be the same in all parts of a body.
-type version struct {
-	validator string // the ETag, or else Last-Modified
+// An Extent is the bytes of one version of a representation that are still to be read.
+type Extent struct {
+	Validator string // the ETag, or else Last-Modified
 	encoding  string
-}
 
-// versionOf returns h's version, and whether its validator is a date.
-func versionOf(h http.Header) (v version, byDate bool) {
-	v.validator = field(h, "Etag")
-	byDate = v.validator == "" // a date may stand in only for a missing tag: RFC 9110 §13.1.5
-	if byDate {
-		v.validator = field(h, "Last-Modified")
-	}
-	if v.validator != "" {
-		v.encoding = field(h, "Content-Encoding")
-	}
-	return v, byDate
+	// These are offsets in the whole representation.
+	next  int64 // of the next byte to read
+	end   int64 // after the last byte, or unknown
+	total int64 // the representation's length, or unknown
 }
 
 // field returns all the lines of a header as one. name must be canonical.
 func field(h http.Header, name string) string { return strings.Join(h[name], ",") }
 
-// New returns a Reader of resp's body, or nil if that could never be resumed.
-// req must not change until the Reader is closed.
-func New(req *http.Request, resp *http.Response, f Fetcher) *Reader {
-	plainGet := (req.Method == http.MethodGet || req.Method == "") && (req.Body == nil || req.Body == http.NoBody)
+// ExtentOf returns what resp's body holds. It reports false if that could not be resumed.
+func ExtentOf(req *http.Request, resp *http.Response) (e Extent, ok bool) {
+	plainGet := (req.Method == http.MethodGet || req.Method == "") && !replay.HasBody(req)
 	// The offsets of bytes that net/http decompressed are not the server's, and a Range brings no trailers.
 	if !plainGet || resp.Body == http.NoBody || resp.Uncompressed || len(resp.Trailer) > 0 {
-		return nil
+		return e, false
 	}
-	v, byDate := versionOf(resp.Header)
-	var date string
-	if byDate && v.validator != "" {
-		date = field(resp.Header, "Date")
+	if e.Validator, ok = validator(resp.Header); !ok {
+		return e, false
 	}
-	if weak := strings.HasPrefix(v.validator, "W/") || strings.HasPrefix(v.validator, "w/"); weak || byDate && date == "" {
-		return nil
-	}
-	next, end, total, ok := int64(0), int64(unknown), int64(unknown), resp.StatusCode == http.StatusOK
+	e.encoding, e.end, e.total, ok = field(resp.Header, "Content-Encoding"), unknown, unknown, resp.StatusCode == http.StatusOK
 	if resp.StatusCode == http.StatusPartialContent { // the caller's own Range
-		next, end, total, ok = contentRange(resp)
+		e.next, e.end, e.total, ok = contentRange(resp)
 	} else if resp.ContentLength > 0 {
-		end, total = resp.ContentLength, resp.ContentLength
+		e.end, e.total = resp.ContentLength, resp.ContentLength
 	}
 	// Bytes that are compressed on the way can differ between responses with one
 	// validator. Only a stored encoding has a length that is known in advance.
-	if !ok || v.encoding != "" && total == unknown || strings.EqualFold(field(resp.Header, "Accept-Ranges"), "none") {
-		return nil
+	return e, ok && (e.encoding == "" || e.total != unknown) && !strings.EqualFold(field(resp.Header, "Accept-Ranges"), "none")
+}
+
+// validator returns h's validator, and whether that is strong enough for If-Range. A date
+// may stand in only for a missing tag: RFC 9110 §13.1.5.
+func validator(h http.Header) (value string, strong bool) {
+	if tag := field(h, "Etag"); tag != "" {
+		return tag, !strings.HasPrefix(tag, "W/") && !strings.HasPrefix(tag, "w/")
 	}
-	return &Reader{
-		fetcher: f, request: req, version: v, date: date,
-		next: next, end: end, total: total, progressAt: next, part: resp.Body, body: resp.Body,
+	if value = field(h, "Last-Modified"); value == "" {
+		return "", false
 	}
+	modified, modifiedErr := http.ParseTime(value)
+	date, dateErr := http.ParseTime(field(h, "Date"))
+	return value, modifiedErr == nil && dateErr == nil && date.Sub(modified) >= minAge
+}
+
+// Start makes r a reader of body, which answers req and holds e. req must not change until
+// r is closed.
+func (r *Reader) Start(req *http.Request, body io.ReadCloser, e *Extent, f Fetcher) {
+	r.fetcher, r.request, r.Extent, r.progressAt = f, req, *e, e.next
+	r.part, r.body = body, body
 }
 
 func (r *Reader) Read(p []byte) (n int, _ error) {
@@ -141,7 +138,7 @@ func (r *Reader) nextPart(cause error) error {
 		return io.EOF // nothing is missing
 	case cause == io.EOF: //nolint:errorlint // as above
 		cause = io.ErrUnexpectedEOF // the server gave less than we asked for
-	case r.end != unknown && r.next >= r.end || !r.strong():
+	case r.end != unknown && r.next >= r.end:
 		return cause
 	}
 
@@ -164,13 +161,6 @@ func (r *Reader) nextPart(cause error) error {
 	return nil
 }
 
-// strong reports whether the validator is fit for If-Range. New has left out weak tags.
-func (r *Reader) strong() bool {
-	modified, modifiedErr := http.ParseTime(r.version.validator)
-	date, dateErr := http.ParseTime(r.date)
-	return r.date == "" || modifiedErr == nil && dateErr == nil && date.Sub(modified) >= minAge
-}
-
 func (r *Reader) requestForRest(ctx context.Context) *http.Request {
 	rest := r.request.Clone(ctx)
 	if rest.Header == nil {
@@ -181,14 +171,15 @@ func (r *Reader) requestForRest(ctx context.Context) *http.Request {
 		last = strconv.FormatInt(r.end-1, 10)
 	}
 	rest.Header.Set("Range", fmt.Sprintf("bytes=%d-%s", r.next, last))
-	rest.Header.Set("If-Range", r.version.validator)
+	rest.Header.Set("If-Range", r.Validator)
 	return rest
 }
 
 // accept makes resp the current part, if it continues the same version at the next byte.
 func (r *Reader) accept(resp *http.Response) bool {
 	first, end, total, ok := contentRange(resp)
-	if v, _ := versionOf(resp.Header); !ok || first != r.next || resp.Uncompressed || v != r.version {
+	version, _ := validator(resp.Header)
+	if !ok || first != r.next || resp.Uncompressed || version != r.Validator || field(resp.Header, "Content-Encoding") != r.encoding {
 		return false
 	}
 	if r.end == unknown {
@@ -239,6 +230,7 @@ func (r *Reader) closePart(last bool) error {
 	r.mu.Lock()
 	r.closed = r.closed || last
 	body, cancel := r.body, r.cancel
+	r.body = http.NoBody
 	r.mu.Unlock()
 	if cancel != nil {
 		defer cancel()

@@ -13,7 +13,9 @@ func TestErrorAfterTheLastByte(t *testing.T) {
 	checksum := errors.New("checksum mismatch")
 	for cause, want := range map[error]error{io.ErrUnexpectedEOF: nil, checksum: checksum} {
 		body := io.NopCloser(io.MultiReader(strings.NewReader("data"), iotest.ErrReader(cause)))
-		r := New(new(http.Request), &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Etag": {`"1"`}}, ContentLength: 4, Body: body}, nil)
+		req, r := new(http.Request), new(Reader)
+		extent, _ := ExtentOf(req, &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Etag": {`"1"`}}, ContentLength: 4, Body: body})
+		r.Start(req, body, &extent, nil)
 		if got, err := io.ReadAll(r); string(got) != "data" || !errors.Is(err, want) {
 			t.Errorf("after %v: got %q, %v", cause, got, err)
 		}

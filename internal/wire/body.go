@@ -24,56 +24,90 @@ var (
 	errPeekTime = fmt.Errorf("retry: a hook may wait at most %v for a failed response", MaxWait)
 )
 
-// A body is a response's body. Its end, or closing it, ends the attempt. Close may be
-// called during Read.
-type body struct {
-	attempt *Attempt
+// A Body is a response's body in which one can look ahead: what that reads is kept for
+// Read. Its end, or closing it, ends its attempt. Only Close is safe for concurrent use.
+type Body struct {
 	source  io.ReadCloser
+	attempt *Attempt  // nil if the request was sent without one
 	stall   *watchdog // times each read of source; may be nil
-	preview *Preview  // nil unless somebody has looked ahead
 
-	inBackground atomic.Bool // the Preview is reading source
+	ahead   []byte        // read from the source, but not yet by the caller
+	err     error         // what follows ahead, once the source has ended
+	pending chan chunk    // the result of a read of the source that nobody has collected yet
+	waited  time.Duration // for reads ahead
+
+	inBackground atomic.Bool // a read ahead is under way
 	closed       atomic.Bool
 }
 
-// adopt ties the attempt's end to resp's body.
-func (a *Attempt) adopt(resp *http.Response) {
-	b := &a.body
-	b.attempt, b.source = a, resp.Body
-	if resp.Body == nil || resp.Body == http.NoBody {
-		resp.Body, b.source = http.NoBody, http.NoBody
+// A chunk is the result of one read.
+type chunk struct {
+	data []byte
+	err  error
+}
+
+// Body returns the response's body, for looking ahead. Use it before the response is handed on.
+func (r *Result) Body() *Body {
+	if r.body == nil {
+		r.wrap(nil)
+	}
+	return r.body
+}
+
+// wrap makes the response's body a Body, which ends a unless that is nil.
+func (r *Result) wrap(a *Attempt) {
+	b := &Body{source: cmp.Or[io.ReadCloser](r.Resp.Body, http.NoBody), attempt: a}
+	r.body = b
+	switch w, writable := b.source.(io.Writer); {
+	case b.source == http.NoBody:
+		b.err = io.EOF
 		a.end()
-	} else if w, ok := resp.Body.(io.Writer); ok && resp.StatusCode < http.StatusOK {
-		resp.Body = upgraded{b, w} // it may be silent for as long as its two ends like
-	} else {
-		resp.Body, b.stall = b, a.newWatchdog(a.options.Stall, silenceInBody)
+	case writable && r.Resp.StatusCode < http.StatusOK:
+		r.Resp.Body = upgraded{b, w} // it may be silent for as long as its two ends like
+	default:
+		r.Resp.Body = b
+		if a != nil && a.options.Stall > 0 {
+			b.stall = newWatchdog(a.options.Stall, silent, func(cause error) { a.Abort(cause); b.interrupt() })
+			b.stall.pause()
+		}
 	}
 }
 
-func (b *body) Read(p []byte) (int, error) {
-	if b.preview != nil {
-		return b.preview.Read(p)
+// Read consumes the body, beginning with what was read ahead.
+func (b *Body) Read(p []byte) (int, error) {
+	if len(b.ahead) == 0 && b.pending != nil {
+		b.collect(<-b.pending)
+	}
+	if len(b.ahead) > 0 {
+		n := copy(p, b.ahead)
+		b.ahead = b.ahead[n:]
+		return n, nil
+	}
+	if b.err != nil {
+		return 0, b.err
 	}
 	return b.readSource(p)
 }
 
-func (b *body) readSource(p []byte) (int, error) {
-	b.stall.start()
+func (b *Body) readSource(p []byte) (int, error) {
+	b.stall.restart()
 	n, err := b.source.Read(p)
-	stalled := b.stall.pause()
+	b.stall.pause()
 	if err == nil {
 		return n, nil
 	}
-	if stalled && err != io.EOF { //nolint:errorlint // only a bare EOF is the end of a body
-		err = context.Cause(b.attempt)
+	b.end()
+	if b.stall != nil && err != io.EOF { //nolint:errorlint // only a bare EOF is the end of a body
+		if cause := context.Cause(b.attempt.request.Context()); isTimeout(cause) {
+			return n, cause
+		}
 	}
-	b.attempt.end()
 	return n, err
 }
 
 // Close frees the connection. What was read ahead stays readable.
-func (b *body) Close() error {
-	defer b.attempt.end()
+func (b *Body) Close() error {
+	defer b.end()
 	if b.inBackground.Load() {
 		b.interrupt()
 	}
@@ -85,140 +119,84 @@ func (b *body) Close() error {
 
 // interrupt closes source under a read that is blocked. It does not wait, since some
 // bodies make Close wait for that read, which the attempt's end will then break off.
-func (b *body) interrupt() {
+func (b *Body) interrupt() {
 	if !b.closed.Swap(true) {
 		go b.source.Close()
 	}
 }
 
-// A Preview looks ahead in a body, and keeps what it reads for the body's own reader.
-// It is not safe for concurrent use.
-type Preview struct {
-	body    *body
-	ahead   []byte        // read from the source, but not yet by the caller
-	err     error         // what follows ahead, once the source has ended
-	pending chan chunk    // the result of a read of the source that nobody has collected yet
-	waited  time.Duration // for reads ahead
+func (b *Body) end() {
+	b.stall.stop()
+	b.attempt.end()
 }
 
-// A chunk is the result of one read.
-type chunk struct {
-	data []byte
-	err  error
-}
-
-// Preview returns that of the response that Send returned. Use it before the body is handed on.
-func (a *Attempt) Preview() *Preview {
-	if a.body.preview == nil {
-		a.body.preview = &Preview{body: &a.body}
-	}
-	return a.body.preview
-}
-
-// NewPreview takes over the body of any response.
-func NewPreview(body io.ReadCloser) *Preview {
-	a := new(Attempt)
-	a.adopt(&http.Response{StatusCode: http.StatusOK, Body: body})
-	return a.Preview()
-}
-
-// Read consumes the body, beginning with what was read ahead.
-func (v *Preview) Read(p []byte) (int, error) {
-	if len(v.ahead) == 0 && v.pending != nil {
-		v.collect(<-v.pending)
-	}
-	if len(v.ahead) > 0 {
-		n := copy(p, v.ahead)
-		v.ahead = v.ahead[n:]
-		return n, nil
-	}
-	if v.err != nil {
-		return 0, v.err
-	}
-	return v.body.readSource(p)
-}
-
-// readAhead reads until n bytes are ahead, the body ends or wait is over. A read that
-// is still blocked then goes on in the background, so no byte is lost.
-func (v *Preview) readAhead(n int, wait time.Duration) {
-	if v.body.source == http.NoBody {
-		v.err = io.EOF
-	}
-	if wait <= 0 || len(v.ahead) >= n || v.err != nil {
-		return
-	}
-	began, limit := time.Now(), time.After(wait)
-	defer func() { v.waited += time.Since(began) }()
-	for len(v.ahead) < n && v.err == nil {
-		if v.pending == nil {
-			v.pending = make(chan chunk, 1)
-			v.body.inBackground.Store(true)
-			go v.readChunk(make([]byte, min(max(len(v.ahead), 4<<10), MaxKept+1-len(v.ahead))), v.pending)
+// Await reads until n bytes are ahead, the body ends or wait is over, even past MaxWait.
+// It reports whether they have arrived, or else the whole of a shorter body. A read that
+// is still blocked goes on in the background, so no byte is lost.
+func (b *Body) Await(n int, wait time.Duration) bool {
+	for began := time.Now(); wait > 0 && len(b.ahead) < n && b.err == nil; began = time.Now() {
+		if b.pending == nil {
+			b.pending = make(chan chunk, 1)
+			b.inBackground.Store(true)
+			go b.readChunk(make([]byte, min(max(len(b.ahead), 4<<10), MaxKept+1-len(b.ahead))), b.pending)
 		}
 		select {
-		case c := <-v.pending:
-			v.collect(c)
-		case <-limit:
-			return
+		case c := <-b.pending:
+			b.collect(c)
+		case <-time.After(wait):
 		}
+		took := time.Since(began)
+		b.waited, wait = b.waited+took, wait-took
 	}
+	return len(b.ahead) >= n || b.err == io.EOF //nolint:errorlint // only a bare EOF is the end of a body
 }
 
-func (v *Preview) readChunk(buffer []byte, result chan<- chunk) {
-	n, err := v.body.readSource(buffer)
-	v.body.inBackground.Store(false)
+func (b *Body) readChunk(buffer []byte, result chan<- chunk) {
+	n, err := b.readSource(buffer)
+	b.inBackground.Store(false)
 	result <- chunk{buffer[:n], err}
 }
 
-func (v *Preview) collect(c chunk) {
-	v.ahead, v.err, v.pending = append(v.ahead, c.data...), c.err, nil
+func (b *Body) collect(c chunk) {
+	b.ahead, b.err, b.pending = append(b.ahead, c.data...), c.err, nil
 }
 
 // Start returns a copy of the first n bytes, or of as many as arrive within wait and
 // what is left of MaxWait. It consumes nothing, and never cuts the body short.
-func (v *Preview) Start(n int, wait time.Duration) []byte {
-	v.readAhead(n, min(wait, MaxWait-v.waited))
-	return bytes.Clone(v.ahead[:min(n, len(v.ahead))])
-}
-
-// Await waits for the first n bytes, even past MaxWait. It reports whether they have
-// arrived, or else the whole of a shorter body.
-func (v *Preview) Await(n int, wait time.Duration) bool {
-	v.readAhead(n, wait)
-	return len(v.ahead) >= n || v.err == io.EOF //nolint:errorlint // only a bare EOF is the end of a body
+func (b *Body) Start(n int, wait time.Duration) []byte {
+	b.Await(n, min(wait, MaxWait-b.waited))
+	return bytes.Clone(b.ahead[:min(n, len(b.ahead))])
 }
 
 // Park moves the body into memory and frees its connection. If it is longer than
 // MaxKept, or slower than wait or what is left of MaxWait, it then ends in an error.
-func (v *Preview) Park(wait time.Duration) {
-	v.readAhead(MaxKept+1, min(wait, MaxWait-v.waited))
-	_ = v.body.Close()
-	if v.err == nil {
-		v.err, v.pending = errCutShort, nil
-	}
+func (b *Body) Park(wait time.Duration) {
+	b.Await(MaxKept+1, min(wait, MaxWait-b.waited))
+	_ = b.Close()
+	b.err, b.pending = cmp.Or(b.err, errCutShort), nil
 }
 
 // Peek returns a view of the body's first MaxKept bytes that consumes nothing. If
 // bounded, its reads fail once MaxWait is used up. If not, it must not follow a read
 // ahead that was bounded.
-func (v *Preview) Peek(bounded bool) io.ReadCloser {
+func (b *Body) Peek(bounded bool) io.ReadCloser {
 	offset := 0
 	return io.NopCloser(readerFunc(func(p []byte) (int, error) {
 		if offset > MaxKept {
 			return 0, errPeekSize
 		}
 		if bounded {
-			v.readAhead(offset+1, MaxWait-v.waited)
-		} else if offset == len(v.ahead) && v.err == nil { // with no time to keep, it needs no goroutine
-			n, err := v.body.readSource(p[:min(len(p), MaxKept+1-offset)])
-			v.collect(chunk{p[:n], err})
+			b.Await(offset+1, MaxWait-b.waited)
+		} else if offset == len(b.ahead) && b.err == nil { // with no time to keep, it needs no goroutine
+			n, err := b.readSource(p[:min(len(p), MaxKept+1-offset)])
+			b.collect(chunk{p[:n], err})
 		}
-		n := copy(p, v.ahead[offset:])
+		n := copy(p, b.ahead[offset:])
 		offset += n
-		if n > 0 || len(p) == 0 || !bounded && v.err == nil {
+		if n > 0 || len(p) == 0 || !bounded && b.err == nil {
 			return n, nil
 		}
-		return 0, cmp.Or(v.err, errPeekTime)
+		return 0, cmp.Or(b.err, errPeekTime)
 	}))
 }
 
@@ -228,7 +206,7 @@ func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 
 // upgraded keeps the body of a 101 response writable.
 type upgraded struct {
-	*body
+	io.ReadCloser
 	io.Writer
 }
 

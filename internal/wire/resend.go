@@ -15,6 +15,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
+	"net/url"
 	"reflect"
 	"runtime/debug"
 	"strings"
@@ -30,57 +31,59 @@ var errTooMany1xx = errors.New("retry: too many informational responses")
 // It allows a day of 102 Processing, one every ten seconds.
 const max1xx = 10_000
 
-// An origin is a host as one transport reaches it.
-type origin struct {
-	base *http.Transport
-	host string
+// PlainHosts remembers the hosts whose last response came by a plain way: through no
+// Transport further in, and over a protocol on which net/http resends only what is safe. It
+// is only a hint. A wrong one can cost a write a safe resend, or leave a read's resends to
+// net/http, but never allows an unsafe one. The zero value is ready, and safe for concurrent use.
+type PlainHosts struct{ hashes [256]atomic.Uint64 }
+
+var hostSeed = maphash.MakeSeed()
+
+// Has reports whether host is plain.
+func (p *PlainHosts) Has(host string) bool {
+	hash := maphash.String(hostSeed, host)
+	return p.hashes[uint8(hash)].Load() == hash
 }
 
-// spokeHTTP1 holds the hashes of origins whose last response was HTTP/1. It is only a
-// hint: a wrong one can cost a safe resend, but never allows an unsafe one.
-var (
-	spokeHTTP1 [256]atomic.Uint64
-	originSeed = maphash.MakeSeed()
-)
-
-// roundTrip calls the inner transport. Only net/http's own is denied GetBody, since any
-// other may have a signer in it that needs it.
-func (a *Attempt) roundTrip(req *http.Request) (resp *http.Response, err error) {
-	own, isOwn := a.options.Base.(*http.Transport)
-	if !resendsAfterProtocolError || !isOwn || !a.mayUseHTTP2 {
-		return a.options.Base.RoundTrip(req)
-	}
-	hash := maphash.Comparable(originSeed, origin{own, req.URL.Host})
-	hint := &spokeHTTP1[hash%uint64(len(spokeHTTP1))]
-	// HTTP/1 needs GetBody to resend what it never wrote.
-	if a.options.Repeatable || req.GetBody == nil || hint.Load() == hash {
-		resp, err = own.RoundTrip(req)
+// Set records whether host is plain. It may forget another host.
+func (p *PlainHosts) Set(host string, plain bool) {
+	if hash := maphash.String(hostSeed, host); plain {
+		p.hashes[uint8(hash)].Store(hash)
 	} else {
-		resp, err = a.withoutGetBody(*req)
+		p.hashes[uint8(hash)].CompareAndSwap(hash, 0)
 	}
-	if err == nil && resp.ProtoMajor == 1 {
-		hint.Store(hash)
-	} else if err == nil {
-		hint.CompareAndSwap(hash, 0)
-	}
-	return resp, err
 }
 
-// withoutGetBody sends req so that net/http cannot rewind it, and has to say why it would
-// have. If the connection was only going away, req moves to another, as it would without us.
-func (a *Attempt) withoutGetBody(req http.Request) (*http.Response, error) {
+// NeedsWatch reports whether resp came over a protocol on which even a read must be watched.
+func NeedsWatch(resp *http.Response) bool { return resendsAfterProtocolError && resp.ProtoMajor == 2 }
+
+// mayUseHTTP2 reports whether base may send req over HTTP/2 or later.
+func mayUseHTTP2(base http.RoundTripper, req *http.Request) bool {
+	own, isOwn := base.(*http.Transport)
+	return !isOwn || req.URL.Scheme != "http" || own.Protocols != nil && own.Protocols.UnencryptedHTTP2()
+}
+
+// roundTrip calls the inner transport. Only net/http's own is denied GetBody, since any other
+// may have a signer in it that needs it. HTTP/1 needs it too, to resend what it never wrote.
+func (a *Attempt) roundTrip() (*http.Response, error) {
+	o, req := &a.options, a.request
+	_, own := o.Base.(*http.Transport)
+	if !resendsAfterProtocolError || !own || o.Repeatable || o.Plain || req.GetBody == nil || !mayUseHTTP2(o.Base, req) {
+		return o.Base.RoundTrip(req)
+	}
 	getBody := req.GetBody
 	req.GetBody = nil
-	resp, err := a.options.Base.RoundTrip(&req)
+	resp, err := o.Base.RoundTrip(req)
 	if err == nil || !neterr.Unprocessed(err) || strings.Contains(err.Error(), "REFUSED_STREAM") {
 		return resp, err
 	}
-	again := req
+	// The connection was only going away, so req moves to another, as it would without us.
+	again := *req
 	if again.Body, err = getBody(); err != nil {
 		return nil, err
 	}
 	a.watch.wroteHTTP2.Store(false)
-	return a.options.Base.RoundTrip(&again)
+	return o.Base.RoundTrip(&again)
 }
 
 // IdempotencyKeys are the headers that make a request safe to repeat.
@@ -97,11 +100,9 @@ func dropBlankKeys(req *http.Request) {
 	}
 }
 
-// A watch follows an attempt through net/http. It knows how far the request got, and
-// aborts the attempt before a resend that might be unsafe.
+// A watch is how far an attempt has got through net/http.
 type watch struct {
-	attempt *Attempt
-	trace   httptrace.ClientTrace
+	trace *httptrace.ClientTrace // nil for a read of a plain host
 
 	dialing    atomic.Bool  // a connection was asked for
 	connected  atomic.Bool  // one was given
@@ -111,32 +112,29 @@ type watch struct {
 	repeated   atomic.Bool  // net/http has sent the request again, over any protocol
 	interim    atomic.Int32 // the 1xx responses so far
 
-	// The attempt failed in an http.Client that had had an answer, and so may have been
-	// following a redirect. Send sets it.
-	mayBeRedirect bool
-
 	mu     sync.Mutex // held by gotConn, which alone uses the two below
 	conn   net.Conn   // of the latest send
 	resent bool       // net/http has sent the request again over HTTP/2
 }
 
-// attach returns a context that reports to the watch.
-func (w *watch) attach(ctx context.Context) context.Context {
-	w.trace = httptrace.ClientTrace{
+// trace returns a context in which req reports to the attempt's watch.
+func (a *Attempt) trace(ctx context.Context, req *http.Request) context.Context {
+	w := &a.watch
+	w.trace = &httptrace.ClientTrace{
 		GetConn: func(string) { w.dialing.Store(true) },
-		GotConn: w.gotConn,
+		GotConn: a.gotConn,
 		// What follows an answer is a new request: a signer's, after fetching a token.
 		GotFirstResponseByte: func() { w.awaiting.Store(false); w.answered.Store(true) },
 		Got1xxResponse:       w.got1xx,
 	}
-	if w.attempt.mayUseHTTP2 { // this hook costs an allocation for each header
+	if mayUseHTTP2(a.options.Base, req) { // this hook costs an allocation for each header
 		w.trace.WroteHeaderField = func(name string, _ []string) {
 			if name == ":method" {
 				w.wroteHTTP2.Store(true)
 			}
 		}
 	}
-	return httptrace.WithClientTrace(ctx, &w.trace)
+	return httptrace.WithClientTrace(ctx, w.trace)
 }
 
 func (w *watch) got1xx(int, textproto.MIMEHeader) error {
@@ -147,21 +145,23 @@ func (w *watch) got1xx(int, textproto.MIMEHeader) error {
 	return nil
 }
 
-// gotConn runs before every send. PROTOCOL_ERROR retires its connection, so a resend
-// on the same one follows REFUSED_STREAM and is safe. A move to another connection is
-// safe for a repeatable request. Either is allowed once: net/http would go on for a
-// minute or more, unseen by the limiters.
-func (w *watch) gotConn(info httptrace.GotConnInfo) {
+// gotConn runs before every send, and aborts the attempt before a resend that might be
+// unsafe. PROTOCOL_ERROR retires its connection, so a resend on the same one follows
+// REFUSED_STREAM and is safe. A move to another connection is safe for a repeatable
+// request. Either is allowed once: net/http would go on for a minute or more, unseen by
+// the limiters.
+func (a *Attempt) gotConn(info httptrace.GotConnInfo) {
+	w := &a.watch
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	unanswered, overHTTP2 := w.awaiting.Swap(true), w.wroteHTTP2.Swap(false)
-	if unanswered && overHTTP2 && !w.attempt.Delegated() && !overQUIC(info.Conn) {
+	if unanswered && overHTTP2 && !a.Delegated.Load() && !overQUIC(info.Conn) {
 		sameConn := reflect.ValueOf(info.Conn).Comparable() && info.Conn == w.conn
 		switch {
 		case sameConn && w.resent:
-			w.attempt.Abort(neterr.ErrRefused)
-		case !sameConn && (w.resent || !w.attempt.options.Repeatable) && mayFollowProtocolError():
-			w.attempt.Abort(neterr.ErrDropped)
+			a.Abort(neterr.ErrRefused)
+		case !sameConn && (w.resent || !a.options.Repeatable) && mayFollowProtocolError():
+			a.Abort(neterr.ErrDropped)
 			if conn, ok := info.Conn.(*tls.Conn); ok && conn.ConnectionState().NegotiatedProtocol != "h2" {
 				_ = conn.NetConn().Close() // HTTP/1 writes before it looks at the context
 			}
@@ -184,43 +184,32 @@ func overQUIC(conn net.Conn) bool {
 	return conn != nil && conn.RemoteAddr() != nil && conn.RemoteAddr().Network() == "udp"
 }
 
-// stoppedResend reports whether the watch aborted the attempt.
-func (a *Attempt) stoppedResend() bool {
-	cause := context.Cause(a.context())
+// stoppedResend reports whether gotConn gave an attempt's context this cause.
+func stoppedResend(cause error) bool {
 	return cause == neterr.ErrDropped || cause == neterr.ErrRefused //nolint:errorlint // never wrapped
 }
 
-// Resent reports whether net/http sent a keyed request again, having had no answer to it.
-func (a *Attempt) Resent() bool {
-	a.context()
-	return a.watch != nil && a.watch.repeated.Load()
-}
-
-// Unsent reports whether an attempt that is not repeatable, and failed with err,
-// provably had no effect.
-func (a *Attempt) Unsent(err error) bool {
-	switch {
-	case a.body.source != nil: // there was a response
-		return false
-	case neterr.Unprocessed(err):
-		return a.watch == nil || !a.watch.mayBeRedirect
-	case a.watch == nil:
-		return false
+// unsent reports whether a write that failed with err provably had no effect.
+func (a *Attempt) unsent(err error) bool {
+	w := &a.watch
+	_, fromClient := neterr.As[*url.Error](err)
+	err = neterr.FromConnection(err)
+	if neterr.Unprocessed(err) {
+		return !fromClient || !w.answered.Load() // an http.Client may have been following a redirect
 	}
-	w := a.watch
-	neverConnected := !w.connected.Load() && (w.dialing.Load() || neterr.Undialled(err))
-	return neverConnected || a.failedBeforeUpload && !w.awaiting.Load()
+	if !w.connected.Load() && (w.dialing.Load() || neterr.Undialled(err)) {
+		return true
+	}
+	// An inner transport closes the body unread when a signer or token source in it fails. The
+	// headers may still have gone if they ask to be answered first, or if err is a failure of
+	// the request's own connection. One from another http.Client is not.
+	closedUnread := a.upload.closed.Load() && !a.upload.read.Load()
+	return closedUnread && !w.awaiting.Load() && a.request.Header.Get("Expect") == "" && (fromClient || !neterr.Broken(err))
 }
 
-// Aside returns ctx, which derives from the attempt, for some other request: one that
+// Aside returns ctx, which derives from the attempt's, for some other request: one that
 // a signer makes for a token, say. The attempt does not take that one's sends for its own.
-func (a *Attempt) Aside(ctx context.Context) context.Context {
-	a.context()
-	if a.watch == nil {
-		return ctx
-	}
-	return aside{ctx, a}
-}
+func (a *Attempt) Aside(ctx context.Context) context.Context { return aside{ctx, a} }
 
 // An aside is a context that hides an attempt's trace hooks, but not its caller's.
 type aside struct {
@@ -230,7 +219,7 @@ type aside struct {
 
 func (c aside) Value(key any) any {
 	value := c.Context.Value(key)
-	if value == &c.attempt.watch.trace {
+	if value == c.attempt.watch.trace {
 		return c.attempt.parent.Value(key)
 	}
 	return value

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -38,17 +39,22 @@ func prepare(t *testing.T, url string, body io.Reader, o Options) *Attempt {
 	}
 	replayable := replay.New(req)
 	t.Cleanup(replayable.Close)
-	if err := a.Prepare(a, req, &replayable, o); err != nil {
+	if err := replayable.Ready(); err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(a.Close)
+	a.Prepare(req.Context(), req, &replayable, o)
 	return a
 }
 
-func send(t *testing.T, body io.Reader, o Options) (*Attempt, error) {
-	a := prepare(t, "https://api.invalid", body, o)
-	_, err := a.Send()
-	return a, err
+func send(t *testing.T, body io.Reader, o Options) Result {
+	r := prepare(t, "https://api.invalid", body, o).Send()
+	t.Cleanup(r.Close)
+	return r
+}
+
+func bodyOver(source io.ReadCloser) *Body {
+	r := Send(answer(source), nil)
+	return r.Body()
 }
 
 // drip gives one byte of text after each gap. Only closing it breaks off a read.
@@ -66,39 +72,44 @@ func drip(text string, gap func() time.Duration) io.ReadCloser {
 
 func every(d time.Duration) func() time.Duration { return func() time.Duration { return d } }
 
-func TestOnlyAnAttemptThatNeedsThemHasACancelAndHooks(t *testing.T) {
-	own := new(http.Transport)
-	for name, c := range map[string]struct {
-		url           string
-		options       Options
-		cancel, hooks bool
-	}{
-		"a read over HTTP/1": {"http://a.invalid", Options{Base: own, Repeatable: true}, false, false},
-		"a read over TLS":    {"https://a.invalid", Options{Base: own, Repeatable: true}, resendsAfterProtocolError, resendsAfterProtocolError},
-		"a write":            {"http://a.invalid", Options{Base: own}, true, true},
-		"a timeout":          {"http://a.invalid", Options{Base: own, Repeatable: true, Stall: 1}, true, false},
-		"another transport":  {"http://a.invalid", Options{Base: answer(nil), Repeatable: true}, true, resendsAfterProtocolError},
-	} {
-		a := prepare(t, c.url, nil, c.options)
-		if cancel, hooks := a.Done() != t.Context().Done(), httptrace.ContextClientTrace(a) != nil; cancel != c.cancel || hooks != c.hooks {
-			t.Errorf("%s: cancel %t, hooks %t", name, cancel, hooks)
+func TestOnlyAReadOfAPlainHostGoesUnwatched(t *testing.T) {
+	for o, want := range map[*Options]bool{{ReadOnly: true, Plain: true}: false, {ReadOnly: true}: true, {Plain: true}: true} {
+		a := prepare(t, "https://api.invalid", nil, *o)
+		if hooks := httptrace.ContextClientTrace(a.request.Context()) != nil; hooks != want {
+			t.Errorf("%+v: hooks %t", o, hooks)
 		}
 	}
 }
 
-func TestAttemptEndsOnceWithItsBody(t *testing.T) {
-	a := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data")))})
-	ends := 0
-	a.OnEnd = func() { ends++ }
-	resp, err := a.Send()
-	if err != nil || a.Err() != nil || ends != 0 {
-		t.Fatalf("got %v, with the context at %v and %d ends", err, a.Err(), ends)
+func TestPlainHosts(t *testing.T) {
+	var hosts PlainHosts
+	if hosts.Has("") || hosts.Has("a.invalid") {
+		t.Error("an unknown host is plain")
 	}
-	_, _ = io.ReadAll(resp.Body)
-	if a.Err() == nil || ends != 1 {
+	hosts.Set("a.invalid", true)
+	for i := range 2000 { // some share its place in the table
+		other := strconv.Itoa(i)
+		if hosts.Set(other, false); hosts.Has(other) || !hosts.Has("a.invalid") {
+			t.Fatalf("host %d was taken for another", i)
+		}
+	}
+	if hosts.Set("a.invalid", false); hosts.Has("a.invalid") {
+		t.Error("a host stayed plain")
+	}
+}
+
+func TestAttemptEndsOnceWithItsBody(t *testing.T) {
+	ends := 0
+	a := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data"))), OnEnd: func() { ends++ }})
+	r, ctx := a.Send(), a.request.Context()
+	if r.Err != nil || ctx.Err() != nil || ends != 0 {
+		t.Fatalf("got %v, with the context at %v and %d ends", r.Err, ctx.Err(), ends)
+	}
+	_, _ = io.ReadAll(r.Resp.Body)
+	if ctx.Err() == nil || ends != 1 {
 		t.Error("the end of the body did not end the attempt")
 	}
-	if resp.Body.Close(); ends != 1 {
+	if r.Resp.Body.Close(); ends != 1 {
 		t.Errorf("%d ends", ends)
 	}
 }
@@ -108,7 +119,7 @@ func TestLookingAheadLosesNothing(t *testing.T) {
 		const text = "the quick brown fox"
 		for seed := range uint64(300) {
 			gaps, rng := rand.New(rand.NewPCG(seed, 1)), rand.New(rand.NewPCG(seed, 2))
-			b := NewPreview(drip(text, func() time.Duration { return time.Duration(gaps.IntN(300)) * time.Millisecond }))
+			b := bodyOver(drip(text, func() time.Duration { return time.Duration(gaps.IntN(300)) * time.Millisecond }))
 			start := time.Now()
 			for range rng.IntN(4) {
 				seen := b.Start(rng.IntN(30), time.Duration(rng.IntN(700))*time.Millisecond)
@@ -136,13 +147,13 @@ func TestParkKeepsWhatFits(t *testing.T) {
 			"the longest": {io.NopCloser(strings.NewReader(strings.Repeat("x", MaxKept))), MaxKept, nil},
 			"too long":    {io.NopCloser(strings.NewReader(strings.Repeat("x", 2*MaxKept))), MaxKept + 1, errCutShort},
 		} {
-			b := NewPreview(c.source)
+			b := bodyOver(c.source)
 			b.Park(MaxWait)
 			if got, err := io.ReadAll(b); len(got) != c.kept || !errors.Is(err, c.err) {
 				t.Errorf("%s: kept %d bytes, then %v", name, len(got), err)
 			}
 		}
-		b := NewPreview(drip("slow", every(400*time.Millisecond)))
+		b := bodyOver(drip("slow", every(400*time.Millisecond)))
 		b.Park(time.Hour)
 		if got, err := io.ReadAll(b); string(got) != "sl" || !errors.Is(err, io.ErrUnexpectedEOF) {
 			t.Errorf("kept %q, then %v", got, err)
@@ -154,8 +165,8 @@ func TestParkKeepsWhatFits(t *testing.T) {
 func TestStallBreaksOffABodyThatIgnoresItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		silent, _ := io.Pipe()
-		a, _ := send(t, nil, Options{Base: answer(silent), Stall: time.Second})
-		if _, err := io.ReadAll(&a.body); !os.IsTimeout(err) {
+		r := send(t, nil, Options{Base: answer(silent), Stall: time.Second})
+		if _, err := io.ReadAll(r.Resp.Body); !os.IsTimeout(err) {
 			t.Errorf("got %v", err)
 		}
 	})
@@ -171,7 +182,7 @@ func TestUploadHoldsOffAStallButNotATimeout(t *testing.T) {
 	for o, fails := range map[*Options]bool{{Stall: time.Second}: false, {Stall: time.Second / 2}: true, {Timeout: time.Second}: true} {
 		synctest.Test(t, func(t *testing.T) {
 			o.Base = slowServer
-			if _, err := send(t, drip("data", every(time.Minute)), *o); os.IsTimeout(err) != fails {
+			if err := send(t, drip("data", every(time.Minute)), *o).Err; os.IsTimeout(err) != fails {
 				t.Errorf("%+v: got %v", o, err)
 			}
 		})
@@ -207,7 +218,7 @@ func TestWatchStopsResends(t *testing.T) {
 		"a side request's move": {conns: []*conn{one, other}, aside: true},
 	} {
 		a := prepare(t, "https://api.invalid", nil, Options{Base: answer(nil), Repeatable: c.repeatable})
-		var ctx context.Context = a
+		ctx := a.request.Context()
 		if c.aside {
 			ctx = a.Aside(ctx)
 		}
@@ -220,7 +231,7 @@ func TestWatchStopsResends(t *testing.T) {
 				}
 			}
 		}
-		if got := context.Cause(a); !errors.Is(got, c.want) {
+		if got := context.Cause(a.request.Context()); !errors.Is(got, c.want) {
 			t.Errorf("%s: got %v, want %v", name, got, c.want)
 		}
 	}
@@ -242,7 +253,7 @@ func TestUnsent(t *testing.T) {
 		"a refused stream":       {dials: true, connects: true, err: errors.New("stream error: stream ID 1; REFUSED_STREAM"), want: true},
 		"a server's word for it": {dials: true, connects: true, err: errors.New(`malformed HTTP response "stream error: ; REFUSED_STREAM"`)},
 	} {
-		a, err := send(t, strings.NewReader("data"), Options{Base: tripper(func(req *http.Request) (*http.Response, error) {
+		r := send(t, strings.NewReader("data"), Options{Base: tripper(func(req *http.Request) (*http.Response, error) {
 			trace := httptrace.ContextClientTrace(req.Context())
 			if c.dials {
 				trace.GetConn("")
@@ -255,7 +266,7 @@ func TestUnsent(t *testing.T) {
 			}
 			return nil, c.err
 		})})
-		if a.Unsent(err) != c.want {
+		if r.Unsent != c.want {
 			t.Errorf("%s: Unsent is %t", name, !c.want)
 		}
 	}
@@ -266,11 +277,11 @@ func TestStallIsTimedFromEachRead(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			source, server := io.Pipe()
 			go func() { _, _ = server.Write([]byte("x")) }()
-			a, _ := send(t, nil, Options{Base: answer(source), Stall: time.Second})
-			_, _ = a.body.Read(make([]byte, 1))
+			r := send(t, nil, Options{Base: answer(source), Stall: time.Second})
+			_, _ = r.Resp.Body.Read(make([]byte, 1))
 			time.Sleep(idle)
 			start := time.Now()
-			if _, err := a.body.Read(make([]byte, 1)); !os.IsTimeout(err) || time.Since(start) != time.Second {
+			if _, err := r.Resp.Body.Read(make([]byte, 1)); !os.IsTimeout(err) || time.Since(start) != time.Second {
 				t.Errorf("idle for %v: got %v after %v", idle, err, time.Since(start))
 			}
 		})
