@@ -79,7 +79,7 @@ func (c *Client) do(ctx context.Context, req *http.Request, g gate) (*http.Respo
 	switch n := noteOn(resp); {
 	case resp.StatusCode < http.StatusOK: // an upgraded connection has no end to read to
 		return resp, nil, &StatusError{StatusCode: resp.StatusCode, Header: resp.Header}
-	case n.gaveUp != nil && (resp.StatusCode >= http.StatusMultipleChoices || n.throttled):
+	case n.gaveUp != nil && (resp.StatusCode >= http.StatusMultipleChoices || n.transient):
 		return resp, nil, &stopped{reason: n.gaveUp.reason, attempts: n.gaveUp.attempts, last: takeStatus(resp)}
 	case resp.StatusCode >= http.StatusMultipleChoices:
 		return resp, nil, takeStatus(resp)

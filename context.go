@@ -58,8 +58,7 @@ func (s settings) over(base settings) settings {
 // response's Request. It holds for that one response, even if the context is used again.
 type note struct {
 	resp      *http.Response
-	transient bool     // the failure may pass
-	throttled bool     // it was a refusal for rate, whatever its status
+	transient bool     // the failure may pass; of a 2xx, that IsThrottle named it
 	gaveUp    *stopped // set if the Transport wanted to retry it, and could not
 	retried   bool     // gaveUp is set, and the Transport's Policy did allow a retry
 }

@@ -115,10 +115,9 @@ func (r *retrier) judge(ctx context.Context, err error, retryUnmarked bool) verd
 		return newVerdict(served, nil)
 	}
 	f := inspect(err)
-	v := f.verdict(err)
+	v, complete := f.verdict(ctx, err)
 	v.ranLong = r.policy.ResetAfter > 0 && clock.Now().Sub(r.began) >= r.policy.ResetAfter
-	if reason := ended(ctx); reason != nil {
-		v.interrupt(reason)
+	if complete {
 		return v
 	}
 	switch {

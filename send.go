@@ -1,7 +1,6 @@
 package retry
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -18,8 +17,7 @@ import (
 type result struct {
 	wire.Result
 	paid         limit.Payments
-	delegated    bool // a Transport further in took the request over
-	innerDecided bool // one retried the request, or would not send it
+	innerDecided bool // a Transport further in retried the request, or would not send it
 }
 
 // send makes the attempt that was admitted. Its result becomes the latest.
@@ -28,7 +26,7 @@ func (c *call) send(ctx context.Context) {
 	plain := c.plain.Has(c.req.URL.Host)
 	if plain && c.needsNoGuard() {
 		c.latest.paid, c.pass.paid = c.pass.paid, nil
-		c.latest.Result = wire.Send(c.base, c.req)
+		c.latest.Send(c.base, c.req)
 	} else {
 		c.sendGuarded(ctx)
 	}
@@ -36,7 +34,7 @@ func (c *call) send(ctx context.Context) {
 	if resp == nil {
 		return
 	}
-	if nowPlain := !c.latest.delegated && !wire.NeedsWatch(resp); nowPlain != plain {
+	if nowPlain := !c.latest.Delegated && !wire.NeedsWatch(resp); nowPlain != plain {
 		c.plain.Set(c.req.URL.Host, nowPlain)
 	}
 	if resp.Request == c.req {
@@ -108,32 +106,7 @@ func (c *call) sendGuarded(ctx context.Context) {
 }
 
 func (a *attempt) send() result {
-	sent := a.Send()
-	return result{sent, a.pass.paid, a.Delegated.Load(), a.innerDecided.Load()}
-}
-
-// nest takes the request over if it is an attempt of a Transport above this one, so that
-// attempts do not multiply. Any other request that shares such an attempt's context, as
-// a signer's for a token does, has nothing to do with that attempt.
-func (c *call) nest() {
-	ctx := c.req.Context()
-	outer, ok := ctx.Value(attemptKey{}).(*attempt)
-	if !ok {
-		return
-	}
-	theirs, ours := outer.of, c.req
-	if theirs.Method != ours.Method || theirs.URL.Host != ours.URL.Host || theirs.URL.Path != ours.URL.Path {
-		c.req = c.req.WithContext(outer.Aside(ctx))
-		return
-	}
-	outer.Delegated.Store(true)
-	if outer.pass.leaveGate != nil {
-		outer.pass.leaveGate() // our own attempts take it, after our waits
-	}
-	c.outer = outer
-	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
-	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
-	c.maxWait = cmp.Or(c.maxWait, outer.route.maxWait)
+	return result{a.Send(), a.pass.paid, a.innerDecided.Load()}
 }
 
 // hedges reports whether HedgeAfter is set, and two copies of the request can race without harm.

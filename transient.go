@@ -84,8 +84,8 @@ func newVerdict(o outcome, err error) verdict {
 }
 
 // judgeStatus returns the verdict on a response before any hook has had its say.
-func judgeStatus(status int, h http.Header, bodyStart []byte) verdict {
-	v := verdict{outcome: served, signal: header.Parse(status, h, time.Now)}
+func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
+	v.outcome, v.signal = served, header.Parse(status, h, time.Now)
 	if header.MayHaveCode(status) {
 		coded := v.signal // a copy, since ReadCode moves its receiver to the heap
 		coded.ReadCode(status, h, bodyStart)
@@ -116,24 +116,28 @@ func judgeStatus(status int, h http.Header, bodyStart []byte) verdict {
 	return v
 }
 
-// verdict returns what f, which comes from err, shows of the service. It leaves retry
-// to the caller.
-func (f *failure) verdict(err error) verdict {
-	v := newVerdict(failed, err)
+// verdict returns what f, which comes from err, shows of the service. If ctx has ended it
+// asks for a retry, so that the retrier gives up with both errors, and is then complete.
+// Otherwise it leaves retry to the caller.
+func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete bool) {
+	v = newVerdict(failed, err)
 	if f.status != nil {
 		v = f.answer
-		if !v.retry && !f.marked {
+		if !f.marked {
 			v.settle()
 		}
 	}
-	if f.throttled || f.status == nil && f.after > 0 {
+	reason := ended(ctx)
+	switch {
+	case errors.Is(reason, context.DeadlineExceeded):
+		v.outcome = expired
+	case reason != nil || f.exhausted || errors.Is(err, ErrQuotaExceeded) || errors.Is(err, ErrOverloaded):
+		v.outcome = unknown
+	case f.throttled || f.status == nil && f.after > 0:
 		v.outcome = throttled
 	}
-	if f.exhausted || errors.Is(err, ErrQuotaExceeded) || errors.Is(err, ErrOverloaded) {
-		v.outcome = unknown
-	}
-	v.err, v.wait, v.refund = err, f.after, v.refund || f.throttled
-	return v
+	v.err, v.wait, v.refund, v.retry = err, f.after, v.refund || f.throttled, reason != nil
+	return v, v.retry
 }
 
 // settle makes a failure that is not worth retrying an answer, which teaches the Pacer nothing.
@@ -143,75 +147,51 @@ func (v *verdict) settle() {
 	}
 }
 
-// interrupt is for an attempt that failed when its context had ended for this reason.
-// It asks for a retry, so that the retrier gives up with both errors.
-func (v *verdict) interrupt(reason error) {
-	v.outcome, v.retry = unknown, true
-	if errors.Is(reason, context.DeadlineExceeded) {
-		v.outcome = expired
-	}
-}
-
-// judge returns the verdict on the call's latest attempt.
-func (c *call) judge(ctx context.Context) verdict {
-	a := &c.latest
-	var v verdict
-	if a.Err != nil {
-		v = c.judgeError(ctx, a.Err)
-		v.noEffect = a.Unsent
+// judge gives the call its verdict on the latest attempt.
+func (c *call) judge(ctx context.Context) {
+	complete := false
+	if c.latest.Err != nil {
+		complete = c.judgeError(ctx, c.latest.Err)
 	} else {
-		v = c.judgeResponse(ctx)
+		c.judgeResponse(ctx, c.latest.Resp)
 	}
-	if a.delegated { // the Transport further in does the pacing
-		v.outcome = unknown
+	if c.latest.Delegated { // the Transport further in does the pacing
+		c.verdict.outcome = unknown
 	}
-	if v.retry && (a.Err == nil || ended(ctx) == nil) {
-		c.decideRetry(ctx, &v)
+	if c.verdict.retry && !complete {
+		c.decideRetry(ctx)
 	}
-	return v
 }
 
-// judgeError says whether a transport error is worth retrying, if that is safe.
-func (c *call) judgeError(ctx context.Context, err error) verdict {
-	f := inspect(err)
-	v := f.verdict(err)
-	if reason := ended(ctx); reason != nil {
-		v.interrupt(reason)
-		return v
+// judgeError says whether a transport error is worth retrying, if that is safe. It reports
+// whether the verdict is complete, because ctx has ended.
+func (c *call) judgeError(ctx context.Context, err error) (complete bool) {
+	f, v := inspect(err), &c.verdict
+	if *v, complete = f.verdict(ctx, err); complete {
+		return true
 	}
-	if f.final || neterr.Permanent(err) {
+	v.retry, v.noEffect = !f.final && !neterr.Permanent(err), c.latest.Unsent
+	if !v.retry {
 		v.outcome = unknown
 	}
 	if c.ShouldRetry != nil {
 		v.retry = c.ShouldRetry(c.req, nil, err)
-	} else {
-		v.retry = Transient(c.req, nil, err)
 	}
-	v.settle()
 	// An inner Transport's ErrExhausted is no bar here: decideRetry asks what that one did.
-	f.exhausted = f.exhausted && !c.latest.delegated
+	f.exhausted = f.exhausted && !c.latest.Delegated
 	v.retry = v.retry && !c.retrier.mustStop(&f)
-	return v
+	v.settle()
+	return false
 }
 
 // judgeResponse says whether the latest response is worth retrying, if that is safe.
-func (c *call) judgeResponse(ctx context.Context) verdict {
-	resp := c.latest.Resp
-	var view *http.Response // what the hooks see
-	if c.IsThrottle != nil || c.ShouldRetry != nil {
-		view = new(http.Response)
-		*view = *resp
-	}
+func (c *call) judgeResponse(ctx context.Context, resp *http.Response) {
 	start, effectUnknown := c.readCode(ctx)
-	v := judgeStatus(resp.StatusCode, resp.Header, start)
-	v.noEffect = v.noEffect && !effectUnknown
-	if c.stillRunning(resp) {
-		v.retry = true
-	}
-	failure := resp.StatusCode >= http.StatusBadRequest
+	c.verdict = judgeStatus(resp.StatusCode, resp.Header, start)
+	v := &c.verdict
+	v.retry, v.noEffect = v.retry || c.stillRunning(resp), v.noEffect && !effectUnknown
 	if c.IsThrottle != nil {
-		view.Body = c.latest.Body().Peek(failure)
-		if wait, ok := c.IsThrottle(view); ok {
+		if wait, ok := c.IsThrottle(c.latest.View()); ok {
 			v.throttle(wait)
 		}
 	}
@@ -220,7 +200,7 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 	}
 	transient := v.retry
 	if c.ShouldRetry != nil {
-		view.Body = c.latest.Body().Peek(failure)
+		view := c.latest.View()
 		note{transient: transient}.attach(view)
 		v.retry = c.ShouldRetry(c.req, view, nil)
 	}
@@ -228,7 +208,6 @@ func (c *call) judgeResponse(ctx context.Context) verdict {
 	if v.retry {
 		v.err = &StatusError{StatusCode: resp.StatusCode, Header: resp.Header, Body: start, transient: transient}
 	}
-	return v
 }
 
 // redirectedBeneath reports whether resp answers the GET with which the inner transport
@@ -270,21 +249,22 @@ func (v *verdict) throttle(wait time.Duration) {
 
 // decideRetry withdraws a retry that is unsafe, impossible, an inner Transport's
 // business, or vetoed by RetryIf.
-func (c *call) decideRetry(ctx context.Context, v *verdict) {
+func (c *call) decideRetry(ctx context.Context) {
+	v := &c.verdict
 	// A Client's own Transport leaves retrying to any beneath it.
 	standIn := c.fetch != nil && c.Transport == &c.fetch.client.standIn
-	leftToInner := c.latest.innerDecided || c.latest.delegated && standIn
+	leftToInner := c.latest.innerDecided || c.latest.Delegated && standIn
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
-		c.fillBody(v.err, clock.Left(ctx)/2)
+		c.fillBody(clock.Left(ctx) / 2)
 		v.retry = retryIf(v.err)
 		v.settle()
 	}
 }
 
-// fillBody gives err the start of the latest response's body, if it is that one's StatusError.
-func (c *call) fillBody(err error, wait time.Duration) {
-	if status, ok := neterr.As[*StatusError](err); ok && c.latest.Resp != nil {
+// fillBody gives the verdict's error the start of the latest response's body, if there is one.
+func (c *call) fillBody(wait time.Duration) {
+	if status, ok := neterr.As[*StatusError](c.verdict.err); ok && c.latest.Resp != nil {
 		status.Body = c.latest.Body().Start(statusBodyBytes, wait)
 	}
 }

@@ -131,8 +131,8 @@ type call struct {
 
 	pass      pass    // of the next attempt, until that is sent
 	latest    result  // of the last attempt; the call must close its response, or hand it over
+	verdict   verdict // on it
 	uncertain *result // of the first of a write that failed, but may have had an effect
-	throttled bool    // the latest failure was a refusal for rate
 
 	forRest     bool   // req asks for the rest of a body, which the reader of that body will check
 	unresumable string // the validator of a body that a Client has tried to resume
@@ -144,6 +144,30 @@ type route struct {
 	base                       http.RoundTripper
 	fetch                      *fetch        // nil unless a Client is calling
 	stall, hedgeAfter, maxWait time.Duration // the Transport's, or else those of one above it
+}
+
+// nest takes the request over if it is an attempt of a Transport above this one, so that
+// attempts do not multiply. Any other request that shares such an attempt's context, as
+// a signer's for a token does, has nothing to do with that attempt.
+func (c *call) nest() {
+	ctx := c.req.Context()
+	outer, ok := ctx.Value(attemptKey{}).(*attempt)
+	if !ok {
+		return
+	}
+	theirs, ours := outer.of, c.req
+	if theirs.Method != ours.Method || theirs.URL.Host != ours.URL.Host || theirs.URL.Path != ours.URL.Path {
+		c.req = c.req.WithContext(outer.Aside(ctx))
+		return
+	}
+	outer.Delegated.Store(true)
+	if outer.pass.leaveGate != nil {
+		outer.pass.leaveGate() // our own attempts take it, after our waits
+	}
+	c.outer = outer
+	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
+	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
+	c.maxWait = cmp.Or(c.maxWait, outer.route.maxWait)
 }
 
 // configure merges the policies, the context's over the Client's over the Transport's.
@@ -176,16 +200,16 @@ func (c *call) configure() {
 
 // run is the loop of every HTTP request. [Policy.loop] takes the same steps for a function.
 func (c *call) run(ctx context.Context) (*http.Response, error) {
-	for {
+	for v := &c.verdict; ; {
 		if refusal := c.admit(ctx); refusal != nil {
 			return c.giveUp(ctx, refusal)
 		}
 		c.send(ctx)
-		v := c.judge(ctx)
+		c.judge(ctx)
 		if v.refund {
 			c.latest.paid.Refund()
 		}
-		advice := c.retrier.pace.report(&v)
+		advice := c.retrier.pace.report(v)
 		c.shareHold(ctx, advice.hold)
 		if !v.retry && c.conflictsWithItself() {
 			c.latest.Close()
@@ -193,12 +217,12 @@ func (c *call) run(ctx context.Context) (*http.Response, error) {
 			return c.giveUp(ctx, errUncertain)
 		}
 		if !v.retry && c.readBody() {
-			v = c.judge(ctx) // the body broke
+			c.judge(ctx) // the body broke
 		}
 		if !v.retry {
 			return c.handOver(), c.latest.Err
 		}
-		if reason := c.backOff(ctx, &v, advice.excused); reason != nil {
+		if reason := c.backOff(ctx, advice.excused); reason != nil {
 			return c.giveUp(ctx, reason)
 		}
 	}
@@ -235,19 +259,19 @@ func (c *call) readBody() (broke bool) {
 	return err != nil
 }
 
-// backOff waits for the retry that v asks for, or returns the reason for giving up. It frees
+// backOff waits for the retry that the verdict asks for, or returns the reason for giving up. It frees
 // the connection and the slot, but keeps the response: that is the result if no retry is sent.
-func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
+func (c *call) backOff(ctx context.Context, excused bool) error {
+	v := &c.verdict
 	delay, reason := c.retrier.next(ctx, v, excused)
 	from := clock.Now()
-	c.throttled = v.outcome == throttled
 	if reason != nil {
 		return reason
 	}
 	if c.latest.Resp != nil {
 		const shortest = wire.MaxWait / 4 // a body can trail its headers by a round trip
 		c.latest.Body().Park(max(delay, min(shortest, clock.Left(ctx)/2)))
-		c.fillBody(v.err, 0)
+		c.fillBody(0)
 	}
 	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
 		kept := c.latest
@@ -257,14 +281,14 @@ func (c *call) backOff(ctx context.Context, v *verdict, excused bool) error {
 }
 
 // giveUp ends a call that wanted another attempt. Its result is the latest response, if
-// there is one and the context has not ended.
+// there is one, the context has not ended, and the caller is not the reader of a body.
 func (c *call) giveUp(ctx context.Context, reason error) (*http.Response, error) {
 	err := c.retrier.giveUp(reason)
-	if c.latest.Resp == nil || ended(ctx) != nil {
+	if c.latest.Resp == nil || ended(ctx) != nil || c.forRest {
 		return nil, err
 	}
 	why, _ := neterr.As[*stopped](err)
-	note{transient: IsTransient(c.retrier.last), throttled: c.throttled, gaveUp: why, retried: c.retrier.backedOff}.attach(c.latest.Resp)
+	note{transient: IsTransient(c.retrier.last), gaveUp: why, retried: c.retrier.backedOff}.attach(c.latest.Resp)
 	return c.handOver(), nil
 }
 
@@ -307,24 +331,18 @@ func (d *download) FetchRest(rest *http.Request, cause error, progressed bool) (
 	if progressed {
 		c.retrier.restart()
 	}
-	v := c.judge(ctx)
-	if !v.retry || ended(ctx) != nil {
+	c.judge(ctx)
+	if !c.verdict.retry || ended(ctx) != nil {
 		return nil, cause
 	}
-	if reason := c.backOff(ctx, &v, false); reason != nil {
+	if reason := c.backOff(ctx, false); reason != nil {
 		return nil, c.retrier.giveUp(reason)
 	}
 	resp, err := c.run(ctx)
 	d.tally = c.retrier.tally
-	why, gaveUp := neterr.As[*stopped](err)
-	if resp != nil && noteOn(resp).gaveUp != nil {
-		why, gaveUp = noteOn(resp).gaveUp, true
-		_ = resp.Body.Close()
-	}
-	switch {
-	case gaveUp:
+	if why, gaveUp := neterr.As[*stopped](err); gaveUp {
 		return nil, &stopped{reason: why.reason, attempts: why.attempts, last: fmt.Errorf("%w, and then %w", failure, why.last)}
-	case err != nil:
+	} else if err != nil {
 		return nil, cause
 	}
 	return resp, nil

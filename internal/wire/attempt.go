@@ -18,29 +18,28 @@ var errNoResponse = errors.New("retry: the inner transport returned neither a re
 
 // A Result is what came of one send. It has either a Resp, whose Body is not nil, or an Err.
 type Result struct {
-	Resp   *http.Response
-	Err    error
-	Unsent bool // the request failed, and provably had no effect
-	Resent bool // net/http sent it again, having had no answer to it
+	Resp      *http.Response
+	Err       error
+	Unsent    bool // the request failed, and provably had no effect
+	Resent    bool // net/http sent it again, having had no answer to it
+	Delegated bool // as in Attempt
 
 	body *Body // Resp's, once it has been wrapped
 }
 
-// Send sends req as it is, with none of an [Attempt]'s guards.
-func Send(base http.RoundTripper, req *http.Request) Result { return resultOf(base.RoundTrip(req)) }
+// Send fills an empty Result by sending req as it is, with none of an [Attempt]'s guards.
+func (r *Result) Send(base http.RoundTripper, req *http.Request) { r.set(base.RoundTrip(req)) }
 
-// resultOf takes what any RoundTripper returned, even one that breaks the rules.
-func resultOf(resp *http.Response, err error) Result {
+// set takes what any RoundTripper returned, even one that breaks the rules.
+func (r *Result) set(resp *http.Response, err error) {
 	if resp != nil && resp.Body == nil {
 		resp.Body = http.NoBody
 	}
-	if resp != nil && err == nil {
-		return Result{Resp: resp}
+	r.Resp = resp
+	if resp == nil || err != nil {
+		r.Close()
+		r.Resp, r.Err = nil, neterr.FromConnection(cmp.Or(err, errNoResponse))
 	}
-	if resp != nil {
-		_ = resp.Body.Close()
-	}
-	return Result{Err: neterr.FromConnection(cmp.Or(err, errNoResponse))}
 }
 
 // Close closes the response, if there is one.
@@ -120,8 +119,9 @@ func (a *Attempt) Send() (r Result) {
 	if cause := context.Cause(a.request.Context()); isTimeout(cause) || err != nil && stoppedResend(cause) {
 		err = cause
 	}
-	r = resultOf(resp, err)
-	r.Unsent, r.Resent = resp == nil && err != nil && a.unsent(err), a.watch.repeated.Load()
+	r.set(resp, err)
+	r.Unsent = resp == nil && err != nil && a.unsent(err)
+	r.Resent, r.Delegated = a.watch.repeated.Load(), a.Delegated.Load()
 	if r.Resp != nil {
 		r.wrap(a)
 	}

@@ -54,6 +54,14 @@ func (r *Result) Body() *Body {
 	return r.body
 }
 
+// View returns a copy of the response for a user's hook, whose body is a [Body.Peek]. That
+// of a failure is bounded.
+func (r *Result) View() *http.Response {
+	view := *r.Resp
+	view.Body = r.Body().Peek(view.StatusCode >= http.StatusBadRequest)
+	return &view
+}
+
 // wrap makes the response's body a Body, which ends a unless that is nil.
 func (r *Result) wrap(a *Attempt) {
 	b := &Body{source: cmp.Or[io.ReadCloser](r.Resp.Body, http.NoBody), attempt: a}

@@ -53,7 +53,8 @@ func send(t *testing.T, body io.Reader, o Options) Result {
 }
 
 func bodyOver(source io.ReadCloser) *Body {
-	r := Send(answer(source), nil)
+	var r Result
+	r.Send(answer(source), nil)
 	return r.Body()
 }
 
