@@ -16,7 +16,7 @@ func TestRetrierCountsAttempts(t *testing.T) {
 		r.policy.fillDefaults()
 		for reason := error(nil); reason == nil; {
 			r.begin()
-			v := newVerdict(throttled, io.EOF)
+			v := verdict{outcome: throttled, err: io.EOF}
 			_, reason = r.next(t.Context(), &v, r.attempts <= c.excused)
 		}
 		if r.attempts != c.want {

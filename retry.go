@@ -112,7 +112,7 @@ func (p *Policy) loop(ctx context.Context, retryUnmarked bool, fn func() error, 
 // judge returns the verdict on an attempt of Do or Execute that returned err.
 func (r *retrier) judge(ctx context.Context, err error, retryUnmarked bool) verdict {
 	if err == nil {
-		return newVerdict(served, nil)
+		return success
 	}
 	f := inspect(err)
 	v, complete := f.verdict(ctx, err)

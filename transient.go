@@ -76,12 +76,8 @@ type verdict struct {
 	ranLong  bool // it lasted for Policy.ResetAfter
 }
 
-// noSignal is the Signal of a response that says nothing about limits.
-var noSignal = header.Parse(http.StatusOK, nil, time.Now)
-
-func newVerdict(o outcome, err error) verdict {
-	return verdict{outcome: o, err: err, wait: header.Absent, signal: noSignal}
-}
+// success is the verdict on an attempt that was served, and said nothing about limits.
+var success = verdict{outcome: served, wait: header.Absent, signal: header.Parse(http.StatusOK, nil, time.Now)}
 
 // judgeStatus returns the verdict on a response before any hook has had its say.
 func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
@@ -120,7 +116,7 @@ func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
 // asks for a retry, so that the retrier gives up with both errors, and is then complete.
 // Otherwise it leaves retry to the caller.
 func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete bool) {
-	v = newVerdict(failed, err)
+	v = verdict{outcome: failed, signal: success.signal}
 	if f.status != nil {
 		v = f.answer
 		if !f.marked {
@@ -143,7 +139,7 @@ func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete b
 // settle makes a failure that is not worth retrying an answer, which teaches the Pacer nothing.
 func (v *verdict) settle() {
 	if !v.retry && v.outcome != served && v.outcome != unknown {
-		v.outcome, v.signal = final, noSignal
+		v.outcome, v.signal = final, success.signal
 	}
 }
 
@@ -186,6 +182,11 @@ func (c *call) judgeError(ctx context.Context, err error) (complete bool) {
 
 // judgeResponse says whether the latest response is worth retrying, if that is safe.
 func (c *call) judgeResponse(ctx context.Context, resp *http.Response) {
+	hooked := c.IsThrottle != nil || c.ShouldRetry != nil
+	if resp.StatusCode < http.StatusBadRequest && !hooked && !header.MayAnnounce(resp.Header) {
+		c.verdict = success // as most are, and this is quicker
+		return
+	}
 	start, effectUnknown := c.readCode(ctx)
 	c.verdict = judgeStatus(resp.StatusCode, resp.Header, start)
 	v := &c.verdict
