@@ -98,9 +98,9 @@ type fetch struct {
 
 func (f *fetch) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t, ours := f.base.(*Transport); ours {
-		return t.roundTrip(req, t.Transport, f)
+		return t.roundTrip(req, f)
 	}
-	return f.client.standIn.roundTrip(req, f.base, f)
+	return f.client.standIn.roundTrip(req, f)
 }
 
 // load replaces resp's body with a copy in memory.

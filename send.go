@@ -65,7 +65,8 @@ func (c *call) needsNoGuard() bool {
 type attempt struct {
 	wire.Attempt
 	of           *http.Request // the call's request
-	route        route
+	fetch        *fetch
+	inherited    inherited
 	pass         pass
 	offer        *offer      // nil unless the call has a shared Pacer
 	innerDecided atomic.Bool // as in result
@@ -75,7 +76,7 @@ type attemptKey struct{}
 
 // newAttempt returns an attempt that must be sent, and gives it the call's pass.
 func (c *call) newAttempt(ctx context.Context) *attempt {
-	a, method := &attempt{of: c.req, route: c.route, pass: c.pass}, c.req.Method
+	a, method := &attempt{of: c.req, fetch: c.fetch, inherited: c.inherited, pass: c.pass}, c.req.Method
 	c.pass = pass{}
 	// Only our own loop repeats a PUT or DELETE that may have had an effect. It has to know
 	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.

@@ -252,9 +252,7 @@ func (v *verdict) throttle(wait time.Duration) {
 // business, or vetoed by RetryIf.
 func (c *call) decideRetry(ctx context.Context) {
 	v := &c.verdict
-	// A Client's own Transport leaves retrying to any beneath it.
-	standIn := c.fetch != nil && c.Transport == &c.fetch.client.standIn
-	leftToInner := c.latest.innerDecided || c.latest.Delegated && standIn
+	leftToInner := c.latest.innerDecided || c.latest.Delegated && c.standIn
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
 		c.fillBody(clock.Left(ctx) / 2)

@@ -100,14 +100,13 @@ func (t *Transport) CloseIdleConnections() {
 
 // RoundTrip implements [http.RoundTripper].
 func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	return t.roundTrip(req, t.Transport, nil)
+	return t.roundTrip(req, nil)
 }
 
-// roundTrip sends req through base. f is nil unless a Client is calling.
-func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetch) (*http.Response, error) {
+// roundTrip makes a call. f is nil unless a Client is calling.
+func (t *Transport) roundTrip(req *http.Request, f *fetch) (*http.Response, error) {
 	var c call
-	c.route = route{t, cmp.Or(base, http.DefaultTransport), f, t.StallTimeout, t.HedgeAfter, max(t.Policy.MaxWait, 0)}
-	c.req, c.body = req, replay.New(req)
+	c.Transport, c.fetch, c.req, c.body = t, f, req, replay.New(req)
 	defer c.close()
 	if req.URL == nil {
 		return nil, errors.New("retry: nil Request.URL")
@@ -122,11 +121,15 @@ func (t *Transport) roundTrip(req *http.Request, base http.RoundTripper, f *fetc
 // steps are in admit.go, send.go and transient.go.
 type call struct {
 	route
-	req        *http.Request
-	body       replay.Body
+	req  *http.Request
+	body replay.Body
+
+	// configure sets these.
+	inherited
+	base       http.RoundTripper
+	standIn    bool // the Transport is a Client's own, which leaves retrying to any beneath it
 	settings   settings
-	repeatable bool     // req is safe to send again after it may have had an effect
-	outer      *attempt // of the Transport above this one that req carries out, or nil
+	repeatable bool // req is safe to send again after it may have had an effect
 	retrier    retrier
 
 	pass      pass    // of the next attempt, until that is sent
@@ -138,13 +141,15 @@ type call struct {
 	unresumable string // the validator of a body that a Client has tried to resume
 }
 
-// A route is where a call's attempts go, and how.
+// A route is what a call passes through.
 type route struct {
 	*Transport
-	base                       http.RoundTripper
-	fetch                      *fetch        // nil unless a Client is calling
-	stall, hedgeAfter, maxWait time.Duration // the Transport's, or else those of one above it
+	fetch *fetch   // nil unless a Client is calling
+	outer *attempt // of the Transport above this one that the call carries out, or nil
 }
+
+// inherited has the settings that a Transport takes from one above it, if its own are not set.
+type inherited struct{ stall, hedgeAfter, maxWait time.Duration }
 
 // nest takes the request over if it is an attempt of a Transport above this one, so that
 // attempts do not multiply. Any other request that shares such an attempt's context, as
@@ -164,14 +169,22 @@ func (c *call) nest() {
 	if outer.pass.leaveGate != nil {
 		outer.pass.leaveGate() // our own attempts take it, after our waits
 	}
-	c.outer = outer
-	c.fetch = cmp.Or(c.fetch, outer.route.fetch)
-	c.stall, c.hedgeAfter = cmp.Or(c.stall, outer.route.stall), cmp.Or(c.hedgeAfter, outer.route.hedgeAfter)
-	c.maxWait = cmp.Or(c.maxWait, outer.route.maxWait)
+	c.outer, c.fetch = outer, cmp.Or(c.fetch, outer.fetch)
 }
 
-// configure merges the policies, the context's over the Client's over the Transport's.
+// configure merges the settings, the context's over the Client's over the Transport's.
 func (c *call) configure() {
+	var above inherited
+	if c.outer != nil {
+		above = c.outer.inherited
+	}
+	c.stall, c.hedgeAfter = cmp.Or(c.StallTimeout, above.stall), cmp.Or(c.HedgeAfter, above.hedgeAfter)
+	c.maxWait = cmp.Or(max(c.Policy.MaxWait, 0), above.maxWait)
+	c.base, c.standIn = c.Transport.Transport, c.fetch != nil && c.Transport == &c.fetch.client.standIn
+	if c.standIn {
+		c.base = c.fetch.base
+	}
+	c.base = cmp.Or(c.base, http.DefaultTransport)
 	c.settings = settingsOf(c.req.Context())
 	p := &c.retrier.policy
 	*p = c.Policy
@@ -242,7 +255,7 @@ func (c *call) readBody() (broke bool) {
 	if c.outer == nil || c.fetch != nil {
 		if extent, ok := resume.ExtentOf(c.req, resp); ok && extent.Validator != c.unresumable {
 			d := &download{route: c.route, tally: c.retrier.tally}
-			d.Start(c.req, resp.Body, &extent, d)
+			d.Start(c.req, resp.Body, &extent)
 			resp.Body, c.unresumable = d, extent.Validator
 		}
 	}
@@ -320,9 +333,11 @@ type download struct {
 	tally tally
 }
 
-// FetchRest implements [resume.Fetcher]. It takes the break as the failure of the latest
+func (d *download) Read(p []byte) (int, error) { return d.Reader.Read(p, d.fetchRest) }
+
+// fetchRest is a [resume.Fetch]. It takes the break as the failure of the latest
 // attempt, and goes on with the loop from there.
-func (d *download) FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
+func (d *download) fetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error) {
 	ctx, failure := rest.Context(), neterr.FromConnection(cause)
 	c := call{route: d.route, req: rest, forRest: true}
 	defer c.close()

@@ -29,29 +29,35 @@ const (
 	unknown = -1
 )
 
-// A Fetcher sends a request for the rest of a body that broke with cause. progressed is
+// A Fetch sends a request for the rest of a body that broke with cause. progressed is
 // whether MinProgress bytes have arrived since it was last true. An error ends the body.
-type Fetcher interface {
-	FetchRest(rest *http.Request, cause error, progressed bool) (*http.Response, error)
-}
+type Fetch func(rest *http.Request, cause error, progressed bool) (*http.Response, error)
 
 // A Reader is a response's body that resumes when it breaks. Call Start first. Close may
-// be called during Read.
+// be called during Read. Most GETs get one, so it is kept small.
 type Reader struct {
-	fetcher Fetcher
 	request *http.Request
 	Extent
 	progressAt int64 // next, when progress was last reported
+	err        error // how part ended
+	ended      bool  // part is the last, so err is how the whole body ended
 
-	part    io.Reader // the current response's bytes
-	err     error     // how part ended
-	resumed bool      // part is not the first
-	ended   bool      // part is the last, so err is how the whole body ended
-
-	mu     sync.Mutex // guards the three below
 	closed bool
-	body   io.Closer          // of the current response, until that is closed
-	cancel context.CancelFunc // of its request; nil for the first
+	mu     sync.Mutex    // guards closed, and changes to part
+	part   io.ReadCloser // the first response's body, or a laterPart
+}
+
+// A laterPart is the bytes to take from the answer to a request for the rest. Closing it
+// also ends that request, or the wait for it.
+type laterPart struct {
+	io.Reader
+	body   io.Closer
+	cancel context.CancelFunc
+}
+
+func (p *laterPart) Close() error {
+	defer p.cancel()
+	return p.body.Close()
 }
 
 // An Extent is the bytes of one version of a representation that are still to be read.
@@ -105,15 +111,15 @@ func validator(h http.Header) (value string, strong bool) {
 
 // Start makes r a reader of body, which answers req and holds e. req must not change until
 // r is closed.
-func (r *Reader) Start(req *http.Request, body io.ReadCloser, e *Extent, f Fetcher) {
-	r.fetcher, r.request, r.Extent, r.progressAt = f, req, *e, e.next
-	r.part, r.body = body, body
+func (r *Reader) Start(req *http.Request, body io.ReadCloser, e *Extent) {
+	r.request, r.part, r.Extent, r.progressAt = req, body, *e, e.next
 }
 
-func (r *Reader) Read(p []byte) (n int, _ error) {
+// Read is that of an [io.Reader]. It calls fetch when it needs another part.
+func (r *Reader) Read(p []byte, fetch Fetch) (n int, _ error) {
 	for !r.ended {
 		if r.err != nil {
-			r.err = r.nextPart(r.err)
+			r.err = r.nextPart(r.err, fetch)
 			r.ended = r.err != nil
 			continue
 		}
@@ -128,11 +134,11 @@ func (r *Reader) Read(p []byte) (n int, _ error) {
 
 // nextPart follows a part that ended with cause. It returns nil if there is another
 // to read, and otherwise how the body ends.
-func (r *Reader) nextPart(cause error) error {
-	if cause == io.EOF && !r.resumed { //nolint:errorlint // only a bare EOF is the end of a body
+func (r *Reader) nextPart(cause error, fetch Fetch) error {
+	if _, resumed := r.part.(*laterPart); cause == io.EOF && !resumed { //nolint:errorlint // only a bare EOF is the end of a body
 		return io.EOF
 	}
-	_ = r.closePart(false)
+	_ = r.swap(http.NoBody).Close()
 	switch complete := r.next == r.end; {
 	case complete && neterr.Broken(neterr.FromConnection(cause)):
 		return io.EOF // nothing is missing
@@ -142,20 +148,21 @@ func (r *Reader) nextPart(cause error) error {
 		return cause
 	}
 
-	ctx, cancel := context.WithCancel(r.request.Context())
-	if !r.hold(http.NoBody, cancel) {
-		return cause
-	}
 	progressed := r.next-r.progressAt >= MinProgress
 	if progressed {
 		r.progressAt = r.next
 	}
-	resp, err := r.fetcher.FetchRest(r.requestForRest(ctx), cause, progressed)
+	ctx, cancel := context.WithCancel(r.request.Context())
+	_ = r.swap(&laterPart{body: http.NoBody, cancel: cancel}).Close() // so that Close ends the wait
+	resp, err := fetch(r.requestForRest(ctx), cause, progressed)
 	if err != nil {
+		cancel()
 		return err
 	}
-	if !r.hold(resp.Body, cancel) || !r.accept(resp) {
-		_ = r.closePart(false)
+	length, ok := r.accept(resp)
+	part := &laterPart{io.LimitReader(resp.Body, length), resp.Body, cancel}
+	if !ok || r.swap(part) == part {
+		_ = part.Close()
 		return cause
 	}
 	return nil
@@ -175,21 +182,17 @@ func (r *Reader) requestForRest(ctx context.Context) *http.Request {
 	return rest
 }
 
-// accept makes resp the current part, if it continues the same version at the next byte.
-func (r *Reader) accept(resp *http.Response) bool {
+// accept returns how many bytes to take from resp, if it continues the same version at the next byte.
+func (r *Reader) accept(resp *http.Response) (length int64, ok bool) {
 	first, end, total, ok := contentRange(resp)
 	version, _ := validator(resp.Header)
 	if !ok || first != r.next || resp.Uncompressed || version != r.Validator || field(resp.Header, "Content-Encoding") != r.encoding {
-		return false
+		return 0, false
 	}
 	if r.end == unknown {
 		r.end, r.total = total, total
 	}
-	if r.end == unknown || r.total != unknown && total != r.total {
-		return false
-	}
-	r.part, r.err, r.resumed = io.LimitReader(resp.Body, min(end, r.end)-first), nil, true
-	return true
+	return min(end, r.end) - first, r.end != unknown && (r.total == unknown || total == r.total)
 }
 
 // rangeSyntax is a Content-Range whose numbers fit an int64.
@@ -212,31 +215,25 @@ func contentRange(resp *http.Response) (first, end, total int64, ok bool) {
 	return first, end, total, first < end && (total == unknown || end <= total) && (resp.ContentLength <= 0 || resp.ContentLength == end-first)
 }
 
-// hold gives Close the body and the cancel of a request for the rest. If Close came
-// first, it calls cancel and reports false.
-func (r *Reader) hold(body io.Closer, cancel context.CancelFunc) bool {
+// swap makes part the current one, and returns the one that it replaces. After Close it
+// changes nothing, and returns part.
+func (r *Reader) swap(part io.ReadCloser) io.ReadCloser {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.body, r.cancel = body, cancel
-	if r.closed {
-		cancel()
+	if !r.closed {
+		r.part, part = part, r.part
 	}
-	return !r.closed
+	return part
 }
 
-// closePart closes the current response, and ends any request or wait for the next.
-// If it is the last, no more are asked for.
-func (r *Reader) closePart(last bool) error {
+// Close closes the current part, and asks for no more.
+func (r *Reader) Close() error {
 	r.mu.Lock()
-	r.closed = r.closed || last
-	body, cancel := r.body, r.cancel
-	r.body = http.NoBody
+	part, again := r.part, r.closed
+	r.closed = true
 	r.mu.Unlock()
-	if cancel != nil {
-		defer cancel()
+	if again {
+		return nil
 	}
-	return body.Close()
+	return part.Close()
 }
-
-// Close closes the current response, and asks for no more.
-func (r *Reader) Close() error { return r.closePart(true) }

@@ -9,14 +9,19 @@ import (
 	"testing/iotest"
 )
 
+// An unresumed is a Reader that must not ask for the rest.
+type unresumed struct{ *Reader }
+
+func (u unresumed) Read(p []byte) (int, error) { return u.Reader.Read(p, nil) }
+
 func TestErrorAfterTheLastByte(t *testing.T) {
 	checksum := errors.New("checksum mismatch")
 	for cause, want := range map[error]error{io.ErrUnexpectedEOF: nil, checksum: checksum} {
 		body := io.NopCloser(io.MultiReader(strings.NewReader("data"), iotest.ErrReader(cause)))
 		req, r := new(http.Request), new(Reader)
 		extent, _ := ExtentOf(req, &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Etag": {`"1"`}}, ContentLength: 4, Body: body})
-		r.Start(req, body, &extent, nil)
-		if got, err := io.ReadAll(r); string(got) != "data" || !errors.Is(err, want) {
+		r.Start(req, body, &extent)
+		if got, err := io.ReadAll(unresumed{r}); string(got) != "data" || !errors.Is(err, want) {
 			t.Errorf("after %v: got %q, %v", cause, got, err)
 		}
 	}
