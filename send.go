@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net/http"
 	"sync"
-	"sync/atomic"
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/limit"
@@ -13,11 +12,10 @@ import (
 	"github.com/retry/retry/internal/wire"
 )
 
-// A result is what came of an attempt.
+// A result is what came of an attempt, and what was paid for it.
 type result struct {
 	wire.Result
-	paid         limit.Payments
-	innerDecided bool // a Transport further in retried the request, or would not send it
+	paid limit.Payments
 }
 
 // send makes the attempt that was admitted. Its result becomes the latest.
@@ -37,15 +35,20 @@ func (c *call) send(ctx context.Context) {
 	if nowPlain := !c.latest.Delegated && !wire.NeedsWatch(resp); nowPlain != plain {
 		c.plain.Set(c.req.URL.Host, nowPlain)
 	}
-	if resp.Request == c.req {
-		return
+	if resp.Request != c.req {
+		c.adopt(resp)
 	}
-	inner := noteOn(resp) // from a Transport further in, even one that did not know that it was nested
-	c.latest.innerDecided = c.latest.innerDecided || inner.retried
+}
+
+// adopt gives resp the caller's request in place of the one that was sent. It keeps the note
+// of a Transport further in, even one that did not know that it was nested.
+func (c *call) adopt(resp *http.Response) {
+	inner := noteOn(resp)
+	c.latest.InnerDecided = c.latest.InnerDecided || inner.retried
 	if sent := resp.Request; sent == nil || sent.URL == c.req.URL {
 		resp.Request = c.req
 	} else { // the inner transport's own, but not with a context that ends with the body
-		resp.Request = sent.WithContext(ctx)
+		resp.Request = sent.WithContext(c.req.Context())
 	}
 	if inner.gaveUp != nil {
 		inner.attach(resp)
@@ -64,12 +67,11 @@ func (c *call) needsNoGuard() bool {
 // as the token by which a Transport further in knows that it is nested.
 type attempt struct {
 	wire.Attempt
-	of           *http.Request // the call's request
-	fetch        *fetch
-	inherited    inherited
-	pass         pass
-	offer        *offer      // nil unless the call has a shared Pacer
-	innerDecided atomic.Bool // as in result
+	of        *http.Request // the call's request
+	fetch     *fetch
+	inherited inherited
+	pass      pass
+	offer     *offer // nil unless the call has a shared Pacer
 }
 
 type attemptKey struct{}
@@ -102,12 +104,8 @@ func (c *call) sendGuarded(ctx context.Context) {
 	if c.hedges() {
 		c.sendHedged(ctx, a)
 	} else {
-		c.latest = a.send()
+		c.latest = result{a.Send(), a.pass.paid}
 	}
-}
-
-func (a *attempt) send() result {
-	return result{a.Send(), a.pass.paid, a.innerDecided.Load()}
 }
 
 // hedges reports whether HedgeAfter is set, and two copies of the request can race without harm.
@@ -147,7 +145,7 @@ func (c *call) sendHedged(ctx context.Context, first *attempt) {
 				f.Close()
 			}
 		}()
-		f.result = a.send()
+		f.result = result{a.Send(), a.pass.paid}
 	}
 
 	go race(first)

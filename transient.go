@@ -252,7 +252,7 @@ func (v *verdict) throttle(wait time.Duration) {
 // business, or vetoed by RetryIf.
 func (c *call) decideRetry(ctx context.Context) {
 	v := &c.verdict
-	leftToInner := c.latest.innerDecided || c.latest.Delegated && c.standIn
+	leftToInner := c.latest.InnerDecided || c.latest.Delegated && c.standIn
 	v.retry = (c.repeatable || v.noEffect) && c.body.Replayable() && !leftToInner
 	if retryIf := c.retrier.policy.RetryIf; v.retry && retryIf != nil {
 		c.fillBody(clock.Left(ctx) / 2)

@@ -266,7 +266,7 @@ func (c *call) readBody() (broke bool) {
 	if err != nil {
 		c.latest.Result = wire.Result{Err: neterr.FromConnection(err)}
 		if c.outer != nil { // it never saw the response, and might take the request for unsent
-			c.outer.innerDecided.Store(true)
+			c.outer.InnerDecided.Store(true)
 		}
 	}
 	return err != nil
@@ -321,8 +321,8 @@ func (c *call) close() {
 	c.pass.giveBack()
 	c.retrier.pace.abandon()
 	c.latest.Close()
-	if c.outer != nil && (c.retrier.backedOff || c.retrier.attempts == 0 || c.latest.innerDecided) {
-		c.outer.innerDecided.Store(true)
+	if c.outer != nil && (c.retrier.backedOff || c.retrier.attempts == 0 || c.latest.InnerDecided) {
+		c.outer.InnerDecided.Store(true)
 	}
 }
 

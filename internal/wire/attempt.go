@@ -18,11 +18,11 @@ var errNoResponse = errors.New("retry: the inner transport returned neither a re
 
 // A Result is what came of one send. It has either a Resp, whose Body is not nil, or an Err.
 type Result struct {
-	Resp      *http.Response
-	Err       error
-	Unsent    bool // the request failed, and provably had no effect
-	Resent    bool // net/http sent it again, having had no answer to it
-	Delegated bool // as in Attempt
+	Resp                    *http.Response
+	Err                     error
+	Unsent                  bool // the request failed, and provably had no effect
+	Resent                  bool // net/http sent it again, having had no answer to it
+	Delegated, InnerDecided bool // as in Attempt
 
 	body *Body // Resp's, once it has been wrapped
 }
@@ -69,6 +69,8 @@ type Attempt struct {
 	// Delegated says that a Transport further in has taken the request over. That one
 	// guards its own attempts, and its waits are not the server's silence.
 	Delegated atomic.Bool
+	// InnerDecided says that one has retried the request, or would not send it.
+	InnerDecided atomic.Bool
 
 	options Options
 	parent  context.Context
@@ -116,16 +118,23 @@ func (a *Attempt) Send() (r Result) {
 	resp, err := a.roundTrip()
 	timeout.stop()
 	a.upload.stall.stop()
-	if cause := context.Cause(a.request.Context()); isTimeout(cause) || err != nil && stoppedResend(cause) {
-		err = cause
-	}
+	err = cmp.Or(a.aborted(), err)
 	r.set(resp, err)
 	r.Unsent = resp == nil && err != nil && a.unsent(err)
-	r.Resent, r.Delegated = a.watch.repeated.Load(), a.Delegated.Load()
+	r.Resent, r.Delegated, r.InnerDecided = a.watch.repeated.Load(), a.Delegated.Load(), a.InnerDecided.Load()
 	if r.Resp != nil {
 		r.wrap(a)
 	}
 	return r
+}
+
+// aborted returns the cause with which the attempt itself was aborted, or nil. That says more
+// than the inner transport's error, which may be only that the request was cancelled.
+func (a *Attempt) aborted() error {
+	if cause := context.Cause(a.request.Context()); a.parent.Err() == nil && cause != context.Canceled { //nolint:errorlint // end's own
+		return cause
+	}
+	return nil
 }
 
 // end cancels the context and calls OnEnd, the first time that it is called. It does

@@ -3,7 +3,6 @@ package wire
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -101,14 +100,11 @@ func (b *Body) readSource(p []byte) (int, error) {
 	b.stall.restart()
 	n, err := b.source.Read(p)
 	b.stall.pause()
-	if err == nil {
-		return n, nil
+	if err != nil {
+		b.end()
 	}
-	b.end()
-	if b.stall != nil && err != io.EOF { //nolint:errorlint // only a bare EOF is the end of a body
-		if cause := context.Cause(b.attempt.request.Context()); isTimeout(cause) {
-			return n, cause
-		}
+	if err != nil && err != io.EOF && b.stall != nil { //nolint:errorlint // only a bare EOF is the end of a body
+		err = cmp.Or(b.attempt.aborted(), err)
 	}
 	return n, err
 }

@@ -184,11 +184,6 @@ func overQUIC(conn net.Conn) bool {
 	return conn != nil && conn.RemoteAddr() != nil && conn.RemoteAddr().Network() == "udp"
 }
 
-// stoppedResend reports whether gotConn gave an attempt's context this cause.
-func stoppedResend(cause error) bool {
-	return cause == neterr.ErrDropped || cause == neterr.ErrRefused //nolint:errorlint // never wrapped
-}
-
 // unsent reports whether a write that failed with err provably had no effect.
 func (a *Attempt) unsent(err error) bool {
 	w := &a.watch

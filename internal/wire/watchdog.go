@@ -17,11 +17,6 @@ func (timeout) Timeout() bool        { return true }
 func (timeout) Temporary() bool      { return true }
 func (timeout) Is(target error) bool { return target == context.DeadlineExceeded }
 
-func isTimeout(cause error) bool {
-	_, ok := cause.(timeout) //nolint:errorlint // a context's cause is never wrapped
-	return ok
-}
-
 // A watchdog aborts an attempt when it has run for its limit without a pause. The
 // methods of a nil watchdog do nothing.
 type watchdog struct {
