@@ -16,6 +16,9 @@ type pass struct {
 	freeSlot, leaveGate func() // nil if none was taken; safe to call twice
 }
 
+// holdsPlace reports whether p has anything to release.
+func (p *pass) holdsPlace() bool { return p.freeSlot != nil || p.leaveGate != nil }
+
 // release frees the slot, and the place in a Client's gate.
 func (p *pass) release() {
 	if p.freeSlot != nil {

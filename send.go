@@ -59,8 +59,9 @@ func (c *call) adopt(resp *http.Response) {
 // attempt of a read, with nothing to time or to free, and no setting for a Transport further in.
 func (c *call) needsNoGuard() bool {
 	timed := c.AttemptTimeout > 0 || c.stall > 0 || c.hedgeAfter > 0
-	inherited := c.fetch != nil || c.maxWait > 0 || c.retrier.policy.Pacer != nil
-	return c.retrier.attempts == 1 && onlyReads(c.req.Method) && !replay.HasBody(c.req) && !timed && !inherited && c.MaxInFlight <= 0
+	_, last := c.base.(*http.Transport) // net/http's own has no Transport in it
+	passesOn := !last && (c.fetch != nil || c.maxWait > 0 || c.retrier.policy.Pacer != nil)
+	return c.retrier.attempts == 1 && onlyReads(c.req.Method) && !replay.HasBody(c.req) && !timed && !passesOn && !c.pass.holdsPlace()
 }
 
 // An attempt is one guarded send of a call's request. It is in the context of that send,
@@ -87,7 +88,7 @@ func (c *call) newAttempt(ctx context.Context) *attempt {
 		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, ReadOnly: onlyReads(method), Plain: c.plain.Has(c.req.URL.Host),
 		Racing: c.hedges(), Timeout: c.AttemptTimeout, Stall: c.stall,
 	}
-	if p := &a.pass; p.freeSlot != nil || p.leaveGate != nil {
+	if p := &a.pass; p.holdsPlace() {
 		stop := context.AfterFunc(ctx, p.release) // a cancelled caller may never close the body
 		o.OnEnd = func() { stop(); p.release() }
 	}

@@ -182,6 +182,13 @@ func TestClientFailsOnThrottleThatLooksLikeSuccess(t *testing.T) {
 	}
 }
 
+func TestTransientOutsideATransport(t *testing.T) {
+	status := func(code int) *http.Response { return &http.Response{StatusCode: code} }
+	if !retry.Transient(nil, status(503), nil) || retry.Transient(nil, status(404), nil) || retry.Transient(nil, nil, nil) {
+		t.Error("it did not go by the status")
+	}
+}
+
 func TestStatusErrorIsJudgedByItsCode(t *testing.T) {
 	status := func(code int, body string) error { return &retry.StatusError{StatusCode: code, Body: []byte(body)} }
 	if !retry.IsTransient(status(403, googleThrottle)) || retry.IsTransient(status(429, openAINoCredit)) {

@@ -115,6 +115,8 @@ func (a *Attempt) Send() (r Result) {
 			a.Abort(cause)
 		}
 	})
+	timeout.start()
+	a.upload.stall.start()
 	resp, err := a.roundTrip()
 	timeout.stop()
 	a.upload.stall.stop()

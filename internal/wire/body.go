@@ -75,7 +75,6 @@ func (r *Result) wrap(a *Attempt) {
 		r.Resp.Body = b
 		if a != nil && a.options.Stall > 0 {
 			b.stall = newWatchdog(a.options.Stall, silent, func(cause error) { a.Abort(cause); b.interrupt() })
-			b.stall.pause()
 		}
 	}
 }
@@ -97,7 +96,7 @@ func (b *Body) Read(p []byte) (int, error) {
 }
 
 func (b *Body) readSource(p []byte) (int, error) {
-	b.stall.restart()
+	b.stall.start()
 	n, err := b.source.Read(p)
 	b.stall.pause()
 	if err != nil {

@@ -37,7 +37,7 @@ type uploadReader struct {
 func (r uploadReader) Read(p []byte) (int, error) {
 	r.upload.read.Store(true)
 	r.upload.stall.pause()
-	defer r.upload.stall.restart()
+	defer r.upload.stall.start()
 	return r.body.Read(p)
 }
 
