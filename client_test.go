@@ -110,6 +110,18 @@ func TestClientOverNestedTransportsDistrustsRefusalAfterResponse(t *testing.T) {
 	httpCount(t, "sends", &sends, 1)
 }
 
+func TestClientLeavesABodyThatMiddlewareRejectsToTheTransport(t *testing.T) {
+	stub := &httpStub{handle: httpStatus(200, "data")}
+	inner := retry.Custom(stub)
+	_, err := clientOver(httpFunc(func(req *http.Request) (*http.Response, error) {
+		resp, err := inner.RoundTrip(req)
+		resp.Body = io.NopCloser(iotest.ErrReader(errLoop))
+		return resp, err
+	})).Get(t.Context(), httpURL)
+	loopWantIs(t, err, errLoop)
+	httpCount(t, "sends", &stub.hits, 1)
+}
+
 func TestClientMakesMaxAttemptsInAll(t *testing.T) {
 	httpBoth(t, func(t *testing.T, proto string) {
 		s := httpServe(t, proto, func(n int, w http.ResponseWriter, r *http.Request) {

@@ -132,10 +132,10 @@ type call struct {
 	repeatable bool // req is safe to send again after it may have had an effect
 	retrier    retrier
 
-	pass      pass    // of the next attempt, until that is sent
-	latest    result  // of the last attempt; the call must close its response, or hand it over
-	verdict   verdict // on it
-	uncertain *result // of the first of a write that failed, but may have had an effect
+	pass      pass         // of the next attempt, until that is sent
+	latest    result       // of the last attempt; the call must close its response, or hand it over
+	verdict   verdict      // on it
+	uncertain *wire.Result // of the first of a write that may have had an effect; its Err is how it failed
 
 	forRest     bool   // req asks for the rest of a body, which the reader of that body will check
 	unresumable string // the validator of a body that a Client has tried to resume
@@ -213,7 +213,8 @@ func (c *call) configure() {
 
 // run is the loop of every HTTP request. [Policy.loop] takes the same steps for a function.
 func (c *call) run(ctx context.Context) (*http.Response, error) {
-	for v := &c.verdict; ; {
+	v := &c.verdict
+	for {
 		if refusal := c.admit(ctx); refusal != nil {
 			return c.giveUp(ctx, refusal)
 		}
@@ -226,7 +227,7 @@ func (c *call) run(ctx context.Context) (*http.Response, error) {
 		c.shareHold(ctx, advice.hold)
 		if !v.retry && c.conflictsWithItself() {
 			c.latest.Close()
-			c.latest, c.retrier.last = *c.uncertain, c.uncertain.Err
+			c.latest.Result, c.retrier.last = *c.uncertain, c.uncertain.Err
 			return c.giveUp(ctx, errUncertain)
 		}
 		if !v.retry && c.readBody() {
@@ -264,7 +265,7 @@ func (c *call) readBody() (broke bool) {
 	}
 	err := c.fetch.load(resp)
 	if err != nil {
-		c.latest.Result = wire.Result{Err: neterr.FromConnection(err)}
+		c.latest.Resp, c.latest.Err = nil, neterr.FromConnection(err)
 		if c.outer != nil { // it never saw the response, and might take the request for unsent
 			c.outer.InnerDecided.Store(true)
 		}
@@ -272,8 +273,9 @@ func (c *call) readBody() (broke bool) {
 	return err != nil
 }
 
-// backOff waits for the retry that the verdict asks for, or returns the reason for giving up. It frees
-// the connection and the slot, but keeps the response: that is the result if no retry is sent.
+// backOff waits for the retry that the verdict asks for, or returns the reason for giving
+// up. It frees the connection and the slot, but keeps the response: that is the call's
+// result if no retry can be sent.
 func (c *call) backOff(ctx context.Context, excused bool) error {
 	v := &c.verdict
 	delay, reason := c.retrier.next(ctx, v, excused)
@@ -287,8 +289,7 @@ func (c *call) backOff(ctx context.Context, excused bool) error {
 		c.fillBody(0)
 	}
 	if c.uncertain == nil && !v.noEffect && !onlyReads(c.req.Method) {
-		kept := c.latest
-		kept.Err, c.uncertain = v.err, &kept
+		c.uncertain = &wire.Result{Resp: c.latest.Resp, Err: v.err}
 	}
 	return c.retrier.backOff(ctx, from, delay)
 }

@@ -31,9 +31,9 @@ func answer(body io.ReadCloser) tripper {
 }
 
 // prepare returns an attempt at a request that never reaches a socket.
-func prepare(t *testing.T, url string, body io.Reader, o Options) *Attempt {
+func prepare(t *testing.T, body io.Reader, o Options) *Attempt {
 	a := new(Attempt)
-	req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url, body)
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, "https://api.invalid", body)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -47,7 +47,7 @@ func prepare(t *testing.T, url string, body io.Reader, o Options) *Attempt {
 }
 
 func send(t *testing.T, body io.Reader, o Options) Result {
-	r := prepare(t, "https://api.invalid", body, o).Send()
+	r := prepare(t, body, o).Send()
 	t.Cleanup(r.Close)
 	return r
 }
@@ -75,7 +75,7 @@ func every(d time.Duration) func() time.Duration { return func() time.Duration {
 
 func TestOnlyAReadOfAPlainHostGoesUnwatched(t *testing.T) {
 	for o, want := range map[*Options]bool{{ReadOnly: true, Plain: true}: false, {ReadOnly: true}: true, {Plain: true}: true} {
-		a := prepare(t, "https://api.invalid", nil, *o)
+		a := prepare(t, nil, *o)
 		if hooks := httptrace.ContextClientTrace(a.request.Context()) != nil; hooks != want {
 			t.Errorf("%+v: hooks %t", o, hooks)
 		}
@@ -101,7 +101,7 @@ func TestPlainHosts(t *testing.T) {
 
 func TestAttemptEndsOnceWithItsBody(t *testing.T) {
 	ends := 0
-	a := prepare(t, "https://api.invalid", nil, Options{Base: answer(io.NopCloser(strings.NewReader("data"))), OnEnd: func() { ends++ }})
+	a := prepare(t, nil, Options{Base: answer(io.NopCloser(strings.NewReader("data"))), OnEnd: func() { ends++ }})
 	r, ctx := a.Send(), a.request.Context()
 	if r.Err != nil || ctx.Err() != nil || ends != 0 {
 		t.Fatalf("got %v, with the context at %v and %d ends", r.Err, ctx.Err(), ends)
@@ -218,7 +218,7 @@ func TestWatchStopsResends(t *testing.T) {
 		"after an answer":       {conns: []*conn{one, other}, answer: true},
 		"a side request's move": {conns: []*conn{one, other}, aside: true},
 	} {
-		a := prepare(t, "https://api.invalid", nil, Options{Base: answer(nil), Repeatable: c.repeatable})
+		a := prepare(t, nil, Options{Base: answer(nil), Repeatable: c.repeatable})
 		ctx := a.request.Context()
 		if c.aside {
 			ctx = a.Aside(ctx)
