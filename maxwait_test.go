@@ -47,8 +47,8 @@ func maxWaitOverload(t *testing.T, api *paceAPI, send paceSender, limit float64,
 	got, allowed := paceStream(4*limit, length, paceItems(t, send)), limit*length.Seconds()
 	served, sent := float64(len(got)-got.lost())/allowed, float64(len(api.sent))/allowed
 	t.Logf("served %.2f of the limit, sent %.2f, p95 %v", served, sent, got.quantile(0.95))
-	if served < least || sent > 1.3 || got.quantile(0.95) > 200*time.Millisecond {
-		t.Errorf("want at least %v, at most 1.3, and at most 200ms", least)
+	if served < least || sent > 1.2 || got.quantile(0.95) > 200*time.Millisecond {
+		t.Errorf("want at least %v, at most 1.2, and at most 200ms", least)
 	}
 }
 

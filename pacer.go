@@ -1,11 +1,13 @@
 package retry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -44,12 +46,6 @@ type pacing struct {
 	counted bool // a Transport above has put the next attempt in the shared Pacer's counts
 }
 
-// An advice is what the Pacer makes of a verdict.
-type advice struct {
-	hold    time.Duration // for which everyone should wait, to be shared through the limiters
-	excused bool          // the attempt does not count as one of the call's failures
-}
-
 // join has pacer pace a call that is made for key. policy has its defaults filled in.
 func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
 	p.pacer, p.counts[1], p.call.Key = &pacer.state, &pacer.counts, key
@@ -69,7 +65,7 @@ func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 	}
 	p.count(waiting, 1)
 	defer p.count(waiting, -1)
-	switch err := p.pacer.Admit(ctx, &p.call, startBy); {
+	switch err := p.call.Admit(ctx, startBy); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
@@ -83,35 +79,32 @@ func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 
 // leave reports whether an attempt that has since waited for the user's limiters may
 // still go. If not, the loop goes back to admit.
-func (p *pacing) leave() bool { return p.pacer == nil || p.pacer.Leave(&p.call) }
+func (p *pacing) leave() bool { return p.pacer == nil || p.call.Leave() }
 
 // report tells the Pacer how the attempt went. The Pacer may know better than the
 // response how long to wait, so it can change v.wait.
-func (p *pacing) report(v *verdict) advice {
+func (p *pacing) report(v *verdict) pace.Advice {
 	if v.outcome == throttled {
 		p.count(throttles, 1)
 	}
 	if !p.call.Admitted() { // there is no Pacer, or a Transport further in tells it
-		return advice{}
+		return pace.Advice{}
 	}
 	outcome := outcomeOf(v)
-	learned := p.pacer.Done(&p.call, &outcome)
-	if learned.Refills && v.wait == v.signal.SpentFor && v.signal.Delay == header.Absent {
+	advice := p.call.Done(&outcome)
+	if advice.Refills && v.wait == v.signal.SpentFor && v.signal.Delay == header.Absent {
 		v.wait = header.Absent
-	}
-	if learned.LeastWait > 0 {
-		v.wait = max(v.wait, min(learned.LeastWait, p.call.MaxHold))
 	}
 	if v.ranLong {
 		p.call.Restart()
 	}
-	return advice{hold: learned.Hold, excused: learned.Excused}
+	return advice
 }
 
 // abandon ends an attempt that has no verdict. It does nothing if there is no such attempt.
 func (p *pacing) abandon() {
-	if p.pacer != nil {
-		p.pacer.Abandon(&p.call)
+	if p.call.Admitted() {
+		p.call.Done(&pace.Outcome{})
 	}
 }
 
@@ -125,8 +118,8 @@ type offer struct {
 
 // offer moves the admission to a new offer. Call takeBack after the send.
 func (p *pacing) offer() *offer {
-	o := &offer{pacer: p.pacer, call: pace.Call{Request: p.call.Request, Key: p.call.Key}}
-	p.call.MoveTo(&o.call)
+	o := &offer{pacer: p.pacer, call: pace.Call{Key: p.call.Key}}
+	o.call.TakeOver(&p.call)
 	return o
 }
 
@@ -138,7 +131,7 @@ func (p *pacing) take(o *offer) bool {
 // takeOver continues the attempt that a Transport above has offered, if it can.
 func (p *pacing) takeOver(o *offer) {
 	if p.take(o) {
-		p.pacer.TakeOver(&p.call, &o.call)
+		p.call.TakeOver(&o.call)
 		p.counted = true
 	}
 }
@@ -146,29 +139,29 @@ func (p *pacing) takeOver(o *offer) {
 // takeBack resumes the call's own attempt, unless a Transport further in took it over.
 func (p *pacing) takeBack(o *offer) {
 	if p.take(o) {
-		o.call.MoveTo(&p.call)
+		p.call.TakeOver(&o.call)
 	}
 }
 
 // mayHedge reports whether a second copy of the attempt under way would do no harm.
-func (p *pacing) mayHedge() bool { return p.pacer == nil || p.pacer.Untroubled(&p.call) }
+func (p *pacing) mayHedge() bool { return p.pacer == nil || p.call.Untroubled() }
 
 // kinds says what each outcome means to package pace.
 var kinds = [...]pace.Kind{
 	unknown: pace.Unknown, served: pace.Served, final: pace.Served,
-	failed: pace.Failed, expired: pace.Failed, busy: pace.Busy, throttled: pace.Throttled,
+	failed: pace.Failed, expired: pace.Expired, busy: pace.Busy, throttled: pace.Throttled,
 }
 
 func outcomeOf(v *verdict) pace.Outcome {
-	o, s := pace.Outcome{Kind: kinds[v.outcome], Expired: v.outcome == expired}, &v.signal
+	o, s := pace.Outcome{Kind: kinds[v.outcome]}, &v.signal
 	if s.Delay != header.Absent || v.wait != s.SpentFor { // a reset is only a hint, and goes below
 		o.Delay = max(v.wait, 0)
 	}
 	switch q := &s.Requests; {
 	case s.SpentFor > 0 && (q.Remaining != 0 || s.SpentFor > q.Reset): // tokens or bytes ran out
-		o.Allowance = pace.Allowance{Reset: s.SpentFor}
+		o.Allowance = header.Quota{Reset: s.SpentFor}
 	case q.Remaining != header.Absent && q.Reset > 0:
-		o.Allowance = pace.Allowance{Name: q.Name, Remaining: q.Remaining, Limit: q.Limit, Reset: q.Reset, Refills: q.Refills}
+		o.Allowance = *q
 	}
 	return o
 }
@@ -255,6 +248,9 @@ func (t *Transport) Stats() Stats {
 	return t.pacer.Stats()
 }
 
+// maxPaces bounds Stats.Paces.
+const maxPaces = 100
+
 func (c *counts) stats(p *Pacer) (s Stats) {
 	// Each part is read before its whole, so that it is never the greater.
 	load := func(counter int) uint64 { return uint64(c[counter].Load()) }
@@ -263,6 +259,8 @@ func (c *counts) stats(p *Pacer) (s Stats) {
 	for _, status := range p.state.Statuses() {
 		s.Paces = append(s.Paces, Pace(status))
 	}
+	slices.SortFunc(s.Paces, func(a, b Pace) int { return cmp.Or(b.Waiting-a.Waiting, cmp.Compare(a.Scope, b.Scope)) })
+	s.Paces = s.Paces[:min(len(s.Paces), maxPaces)]
 	return s
 }
 

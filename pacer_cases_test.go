@@ -525,11 +525,7 @@ func TestEveryEntryFindsTheLimit(t *testing.T) {
 						api := caseAPI(caseBucket(20, 10, status))
 						api.skewed = skewed
 						got := pacePool(16, 610, paceItems(t, newSender(api, retry.Policy{})))
-						if skewed || status != http.StatusServiceUnavailable {
-							caseEfficient(t, api, got, 16, 30*time.Second)
-						} else if got.lost() > 0 { // 503s in lockstep can pass for noise, which costs refusals
-							t.Error(got)
-						}
+						caseEfficient(t, api, got, 16, 30*time.Second)
 					})
 				}
 			})

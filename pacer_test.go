@@ -177,7 +177,7 @@ func TestHoldSparesBystanders(t *testing.T) {
 // paceHold has rt learn that paceItem's scope is closed, from a server that names a fixed
 // end. It returns a wait for the calls that showed it.
 func paceHold(t *testing.T, rt http.RoundTripper) (wait func()) {
-	return paceStart(t, rt, 20, 250*time.Millisecond)
+	return paceStart(t, rt, 20, 300*time.Millisecond)
 }
 
 func TestFirstAttemptGoesRatherThanFail(t *testing.T) {

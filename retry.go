@@ -99,7 +99,7 @@ func (p *Policy) loop(ctx context.Context, retryUnmarked bool, fn func() error, 
 		if !v.retry {
 			return err
 		}
-		delay, reason := r.next(ctx, &v, advice.excused)
+		delay, reason := r.next(ctx, &v, advice.Excused)
 		if reason == nil {
 			reason = r.backOff(ctx, clock.Now(), delay)
 		}
@@ -142,6 +142,8 @@ const (
 	// The first leaves out those that the Pacer excused, and the second does not.
 	maxCounted = 5
 	maxInAll   = 20
+	// lateGap spaces the second half of maxInAll, so that they outlast a window of a minute.
+	lateGap = 7 * time.Second
 	// maxSpread bounds the jitter that is added to a wait that the server asked for.
 	maxSpread = 2 * time.Second
 )
@@ -221,6 +223,9 @@ func (r *retrier) next(ctx context.Context, v *verdict, excused bool) (delay tim
 		r.restart()
 	} else if excused {
 		r.excused++
+		if r.attempts >= maxInAll/2 {
+			v.wait = max(v.wait, min(lateGap, r.policy.MaxRetryAfter))
+		}
 	}
 	reason = ended(ctx)
 	if !errors.Is(reason, v.err) { // one that only echoes ctx must not hide a real failure

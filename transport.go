@@ -224,7 +224,7 @@ func (c *call) run(ctx context.Context) (*http.Response, error) {
 			c.latest.paid.Refund()
 		}
 		advice := c.retrier.pace.report(v)
-		c.shareHold(ctx, advice.hold)
+		c.shareHold(ctx, advice.Hold)
 		if !v.retry && c.conflictsWithItself() {
 			c.latest.Close()
 			c.latest.Result, c.retrier.last = *c.uncertain, c.uncertain.Err
@@ -236,7 +236,7 @@ func (c *call) run(ctx context.Context) (*http.Response, error) {
 		if !v.retry {
 			return c.handOver(), c.latest.Err
 		}
-		if reason := c.backOff(ctx, advice.excused); reason != nil {
+		if reason := c.backOff(ctx, advice.Excused); reason != nil {
 			return c.giveUp(ctx, reason)
 		}
 	}

@@ -5,23 +5,16 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/header"
 )
 
-// An Allowance is what a response says is left of a limit. It is absent if Reset is zero.
-type Allowance struct {
-	Name             string  // what the server calls the limit, if anything
-	Remaining, Limit float64 // Limit is not positive if it is unknown
-	Reset            time.Duration
-	Refills          bool // steadily, rather than all at Reset
-}
-
-// low reports whether the allowance may run out soon, and so is worth following.
-func (a *Allowance) low(inFlight int) bool {
+// low reports whether an announced allowance may run out soon, and so is worth following.
+func low(a *header.Quota, inFlight int) bool {
 	return a.Reset > 0 && a.Remaining <= max(a.Limit/2, float64(2*(inFlight+2*provingAnswers)))
 }
 
-// bucket identifies the limit that the allowance is of. It is zero if there is none.
-func (a *Allowance) bucket() uint64 {
+// bucketOf identifies the limit that an allowance is of. It is zero if there is none.
+func bucketOf(a *header.Quota) uint64 {
 	if a.Name == "" && a.Limit <= 0 {
 		return 0
 	}
@@ -45,7 +38,7 @@ const provingAnswers = 3
 
 // announced takes in the allowance in the answer to an attempt. exact is whether all the
 // scope's requests are the same, so that they are sure to share it.
-func (c *countdown) announced(a *Allowance, sent clock.Instant, exact bool) {
+func (c *countdown) announced(a *header.Quota, sent clock.Instant, exact bool) {
 	if a.Reset == 0 {
 		c.shared = c.shared && sent < c.end // the server has stopped announcing it
 		return
@@ -72,7 +65,7 @@ func (c *countdown) announced(a *Allowance, sent clock.Instant, exact bool) {
 }
 
 // spentFor returns how long a refusal's allowance says that there will be no room.
-func (c *countdown) spentFor(a *Allowance) time.Duration {
+func (c *countdown) spentFor(a *header.Quota) time.Duration {
 	if a.Remaining > 0 || a.Refills || c.moving {
 		return 0
 	}

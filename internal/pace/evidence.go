@@ -1,69 +1,111 @@
 package pace
 
 // evidence tells a limit from noise, which is refusals that come at any speed, as from
-// one bad backend in four. Only slowing down can tell: under a limit the share that is
-// refused falls, and under noise it stays.
+// one bad backend in four. Only a trial at a slower pace can tell: under a limit the share
+// that is refused falls, and under noise it stays.
 type evidence struct {
 	fast, slowed tally
+	noise        float64 // the share of refusals that is taken to be usual
 	excess       float64 // refusals at full speed, beyond the tolerated share
 	credit       float64 // how many more times slowed attempts may be refused before it is noise
 	run          float64 // refusals in a row
-	noise        float64 // the share of refusals that slowing down did not cure; it fades
 }
 
 type tally struct{ refused, served float64 }
 
-// share returns the share refused, leaving out this many of the refusals.
+// share returns the share refused, leaving out this many of the refusals. It errs low
+// while there have been few attempts.
 func (t tally) share(leftOut float64) float64 {
 	refused := max(0, t.refused-leftOut)
-	return refused / (refused + t.served + convincing)
+	return refused / (refused + t.served + 2)
 }
 
 const (
-	// Refusing fewer than one attempt in twenty is no reason to slow the rest.
-	toleratedShare = 0.05
-	// convincing is the excess of 429s at which pacing starts. It takes three times as many 503s.
-	convincing = 2
+	// Refusing fewer than this share is no reason to slow the rest.
+	toleratedShare = 0.03
+	// No share above this is taken to be usual. It lets half be refused with no new trial.
+	mostNoise = 0.35
+	// convincing is the excess of 429s at which a trial starts. It takes three times as many 503s.
+	convincing = 3
 	// Slowing down is worth it if it cuts the share refused to this part of what it was.
 	helpful = 0.4
-	// maxCredit lets a limit that has been proved survive a bad stretch. A 429 starts with most of it.
-	maxCredit = 8
-	// noiseMemory is roughly how many attempts it takes for noise to fade.
-	noiseMemory = 500
+	// maxCredit lets a limit that has been proved survive a bad stretch. A 429 starts with half.
+	maxCredit = 12
+	// memory is roughly how many attempts at full speed the shares rest on.
+	memory = 250
 )
+
+// byChance returns how many refusals together are still no sign of a limit.
+func byChance(throttled bool) float64 {
+	if throttled {
+		return convincing
+	}
+	return 3 * convincing
+}
 
 // sentFast takes in an attempt that was not slowed. refused is 1 or 0.
 func (e *evidence) sentFast(refused float64) {
-	// Once there has been noise the tally goes on, since a short run overstates the share.
-	keep := 1 - 1.0/noiseMemory
-	if e.excess == 0 && e.noise < toleratedShare/2 {
-		keep = 0
+	// Until there is noise, the successes before a limit is met say nothing of its share.
+	if e.excess == 0 && e.noise < toleratedShare {
+		e.fast = tally{}
 	}
+	const keep = 1 - 1.0/memory
 	e.fast = tally{keep*e.fast.refused + refused, keep*e.fast.served + 1 - refused}
 	// Noise of a share p passes 2p-p² only by rare chance.
 	e.excess = max(0, e.excess+refused-toleratedShare-e.noise*(2-e.noise))
-	e.noise -= e.noise / noiseMemory
+	e.noise = min(e.noise+(refused-e.noise)/memory, mostNoise)
 }
 
-// fastShare returns the share that was refused at full speed. The few refusals that
-// started the pacing are left out, since chance brings such a run sooner or later.
-func (e *evidence) fastShare() float64 { return e.fast.share(convincing) }
+// served takes in a success. A slowed attempt that was forced shows nothing either way.
+func (e *evidence) served(slowed, forced bool) {
+	e.run = 0
+	if !slowed {
+		e.sentFast(0)
+	} else if !forced {
+		// The few refusals that started the trial are left out, since chance brings such a run
+		// sooner or later. The rest go stale, until a success pays only for its part of a climb.
+		// Otherwise noise that follows a burst of refusals would take the rate down for ever.
+		e.slowed.served++
+		e.credit = min(e.credit+min(helpful*e.fast.share(convincing), 1.0/calmRequests+convincing/e.slowed.served), maxCredit)
+	}
+}
 
-// servedSlowly takes in the success of a slowed attempt.
-func (e *evidence) servedSlowly() {
-	e.slowed.served++
-	e.credit = min(e.credit+helpful*e.fastShare(), maxCredit)
+// refused takes in a refusal, as served does a success.
+func (e *evidence) refused(slowed, forced, throttled bool) {
+	if !slowed {
+		e.sentFast(1)
+	} else if !forced {
+		e.slowed.refused++
+		if e.run == 0 || e.onTrial(throttled) { // otherwise a run of refusals is one event
+			e.credit--
+		}
+	}
+	e.run++
+	if surplus := e.run - byChance(throttled); surplus > 0 { // noise seldom refuses so many in a row
+		e.credit = max(e.credit, min(surplus, maxCredit))
+	}
+}
+
+// opensTrial reports whether enough have been refused to slow down, and if so sets the
+// credit. A 503 gets little, since it is so often noise.
+func (e *evidence) opensTrial(throttled bool) bool {
+	e.credit = 1
+	if throttled {
+		e.credit = maxCredit / 2
+	}
+	return e.excess >= byChance(throttled)
+}
+
+// onTrial reports whether it has yet to be shown that 503s are a limit.
+func (e *evidence) onTrial(throttled bool) bool { return !throttled && e.credit < convincing }
+
+// weak reports whether too few were refused at full speed, or too small a share, for a
+// call to be failed on the strength of it.
+func (e *evidence) weak() bool {
+	return e.fast.refused < byChance(false) || e.fast.share(convincing) < helpful*3/4
 }
 
 // dismiss puts the refusals so far down to noise.
 func (e *evidence) dismiss() {
-	*e = evidence{fast: e.fast, noise: min(1.5*e.slowed.share(0), e.fast.share(0), 0.5)}
-}
-
-// one returns 1 for true and 0 for false.
-func one(counts bool) float64 {
-	if counts {
-		return 1
-	}
-	return 0
+	*e = evidence{fast: e.fast, noise: min(e.slowed.share(0), e.fast.share(0), mostNoise)}
 }

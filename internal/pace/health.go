@@ -1,9 +1,11 @@
 package pace
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/trait"
 )
 
 // health is whether a scope's service works, and so how many retries it can bear. It is
@@ -15,7 +17,8 @@ type health struct {
 	failedCalls  int           // since the last success
 	servedSent   clock.Instant // when the latest attempt that succeeded was sent
 	probedAt     clock.Instant
-	probeHad     time.Duration // until its caller's deadline, or zero if the breaker has sent no probe
+	probed       trait.Values  // of the breaker's latest probe
+	allowed      time.Duration // by its caller, to that probe or else to the first failure
 }
 
 const (
@@ -35,15 +38,19 @@ func (h *health) served(earned float64, sent clock.Instant) {
 	*h = health{spent: max(0, h.spent-earned), servedSent: max(h.servedSent, sent), probedAt: h.probedAt}
 }
 
-func (h *health) failed(retry bool, sent, now clock.Instant) {
+// failed takes in a failure. allowed is the time that its caller's deadline left it, if
+// that was the cause, and otherwise clock.Forever.
+func (h *health) failed(retry bool, allowed time.Duration, sent, now clock.Instant) {
 	if sent < h.servedSent {
 		return // a slow failure from before the service came back
 	}
 	if h.failingSince == 0 {
-		h.failingSince, h.probedAt = now, now
+		h.failingSince, h.probedAt, h.allowed = now, now, allowed
 	}
 	h.failedAt = now
-	h.failedCalls += int(one(!retry))
+	if !retry && (allowed == clock.Forever || h.failedCalls < reserve/3) { // haste alone proves nothing quickly
+		h.failedCalls++
+	}
 }
 
 // down reports whether more calls have failed in a row than chance explains: as many as
@@ -58,13 +65,24 @@ func (h *health) down(now clock.Instant) bool {
 // nextProbe returns when an attempt may go although the budget is spent or the service down.
 // The gap is this share of the time that it has been failing.
 func (h *health) nextProbe(share float64) clock.Instant {
-	gap := share * one(h.failingSince != 0) * float64(h.probedAt.Sub(h.failingSince))
+	gap := share * float64(h.probedAt.Sub(cmp.Or(h.failingSince, h.probedAt)))
 	return h.probedAt.Add(min(max(time.Duration(gap), shortestProbe), longestProbe/2))
 }
 
-// outlastsProbe reports whether a call with this long left can wait twice as long as the last
-// probe could. It is then a probe too, since that one may only have given up too soon.
-func (h *health) outlastsProbe(left time.Duration) bool { return h.probeHad > 0 && left/2 > h.probeHad }
+// probe makes a call to a service that is down its probe, or else returns how long it is
+// until the next. A call that has twice as long left as the last was allowed is a probe too,
+// since that one may only have given up too soon.
+func (h *health) probe(traits *trait.Values, left time.Duration, now clock.Instant) error {
+	wait := h.nextProbe(gapShare).Sub(now)
+	if h.probed == *traits { // other requests come first, since they may have recovered
+		wait += shortestProbe
+	}
+	if wait > 0 && left/2 <= h.allowed {
+		return Overloaded(wait)
+	}
+	h.probedAt, h.allowed, h.probed = now, left, *traits
+	return nil
+}
 
 // opens returns when the next retry may go, or zero if the budget has room for it.
 func (h *health) opens() clock.Instant {

@@ -28,10 +28,10 @@ type spell struct {
 const (
 	// leastSample is how many accepted attempts a measure should rest on. Each spell has
 	// one before it at least, so that is also how many spells are worth keeping.
-	leastSample = 16
+	leastSample = 12
 	// A long spell is the closed part of a window. Its measure starts at an earlier spell
 	// that lasted at least this share as long, and not at a stray refusal in mid-window.
-	likeLength = 0.2
+	likeLength = 0.5
 )
 
 func (m *meter) last() *spell { return &m.spells[len(m.spells)-1] }
@@ -54,18 +54,13 @@ func (m *meter) refused(sent, now clock.Instant) {
 // the first and broke into steady traffic. A real limit will be met again.
 func (m *meter) incident(now clock.Instant) bool {
 	last := m.last()
-	brokeIn := len(m.spells) == 2 && last.repeated && last.from.Sub(m.spells[0].to) > 2*rounding
+	brokeIn := len(m.spells) == 2 && last.repeated && last.from.Sub(m.spells[0].to) > 5*time.Second
 	return last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2 || brokeIn
 }
 
-// longestRun returns the most that were accepted between two of the spells that are kept.
-// What came before the first counts only until there is a second.
-func (m *meter) longestRun() float64 {
-	longest := 1.0
-	for i := max(1, min(2, len(m.spells)-1)); i < len(m.spells); i++ {
-		longest = max(longest, m.spells[i].accepted-m.spells[i-1].accepted)
-	}
-	return longest
+// lastRun returns how many were accepted just before the last spell, or 1 if none were.
+func (m *meter) lastRun() float64 {
+	return max(1, m.last().accepted-m.spells[max(0, len(m.spells)-2)].accepted)
 }
 
 // rate returns the attempts accepted in a second, up to the end of the last spell. No
@@ -73,7 +68,8 @@ func (m *meter) longestRun() float64 {
 func (m *meter) rate(roundTrip time.Duration) float64 {
 	last, from := m.last(), m.spells[0]
 	for i := len(m.spells) - 2; i > 0; i-- {
-		if s := m.spells[i]; s.to.Sub(s.from).Seconds() >= likeLength*last.to.Sub(last.from).Seconds() {
+		// One attempt between two spells may have slipped through by luck, and measures nothing.
+		if s := m.spells[i]; last.accepted-s.accepted > 1 && s.to.Sub(s.from).Seconds() >= likeLength*last.to.Sub(last.from).Seconds() {
 			from = s
 			if last.accepted-s.accepted >= leastSample {
 				break

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/trait"
 )
 
@@ -30,6 +31,7 @@ type Kind uint8
 const (
 	Unknown   Kind = iota // it says nothing of the service
 	Served                // the service did its work, even if the answer was no
+	Expired               // the caller's deadline passed first
 	Failed                // the service is in trouble
 	Busy                  // either Failed or Throttled: only slowing down will tell
 	Throttled             // refused for going too fast
@@ -38,22 +40,20 @@ const (
 // An Outcome is what one attempt learned.
 type Outcome struct {
 	Kind      Kind
-	Expired   bool          // it Failed because the caller's own deadline passed
 	Delay     time.Duration // that the server asked for in so many words, or zero
-	Allowance Allowance
+	Allowance header.Quota  // what the server says is left; absent if its Reset is zero
 }
 
 // Advice is what a Pacer makes of an Outcome.
 type Advice struct {
-	Excused   bool          // the attempt should not count as one of the call's failures
-	LeastWait time.Duration // before the next attempt
-	Refills   bool          // the limit has room long before its announced reset
-	Hold      time.Duration // if positive, how long the whole service says that it is closed
+	Excused bool          // the attempt should not count as one of the call's failures
+	Refills bool          // the limit has room long before its announced reset
+	Hold    time.Duration // if positive, how long the whole service says that it is closed
 }
 
 // A Call is one piece of work across its attempts. For each attempt the caller calls
 // AdmitAtOnce and if need be Admit, then Leave if the attempt has waited elsewhere
-// since, and then Done or Abandon.
+// since, and then Done.
 type Call struct {
 	// Request's host and Key name the service. No scope binds another
 	// service. Request is nil for a function's call.
@@ -69,28 +69,33 @@ type Call struct {
 	service uint64
 	shard   *shard
 	values  *trait.Values // see the method traits
-
-	admitted  bool   // an attempt is under way
-	countedIn *scope // that counts it as in flight, or nil
-	ticket    ticket
+	ticket  ticket        // zero unless an attempt is under way
 }
 
 type progress struct {
-	attempts  int           // that have ended
-	last      Kind          // of the latest
-	lastDelay time.Duration // that it was asked to wait
-	waited    time.Duration // in queues, in all
+	attempts          int           // that have ended
+	last              Kind          // of the latest
+	lastDelay, waited time.Duration // that it was asked to wait; and in queues, in all
+}
+
+// A ticket records how an attempt was admitted.
+type ticket struct {
+	sent   clock.Instant
+	scope  *scope // in which it had a turn or jumped the queue, or nil
+	forced bool   // it could not wait for its turn
 }
 
 // Restart makes the call's next attempt count as its first.
 func (c *Call) Restart() { c.progress = progress{} }
 
-// A ticket records how things stood when an attempt was sent.
-type ticket struct {
-	sent     clock.Instant
-	inFlight int  // in its scope, before it
-	overCap  bool // it was one more than was known to be allowed
-	forced   bool // it could not wait for its turn
+// Admitted reports whether the call has an attempt to end.
+func (c *Call) Admitted() bool { return c.ticket.sent != 0 }
+
+// TakeOver makes the attempt that from has had admitted c's to end, so that one request
+// does not take two turns or two probes. Both must be of one service.
+func (c *Call) TakeOver(from *Call) {
+	c.Request, c.service, c.shard, c.waited = from.Request, from.service, from.shard, from.waited
+	c.ticket, from.ticket = from.ticket, ticket{}
 }
 
 // traits hashes the request when first needed, which for a healthy service is never.
@@ -129,101 +134,96 @@ func (p *Pacer) AdmitAtOnce(c *Call) bool {
 	return true
 }
 
-// Abandon is Done for an attempt that has no outcome. It does nothing if there is none.
-func (p *Pacer) Abandon(c *Call) {
-	if c.admitted {
-		p.Done(c, &Outcome{})
-	}
-}
-
-// Done records how the admitted attempt ended. It changes o.Kind to Unknown if the
-// caller's deadline was too short to show anything.
-func (p *Pacer) Done(c *Call, o *Outcome) (advice Advice) {
+// Done records how the admitted attempt ended.
+func (c *Call) Done(o *Outcome) (advice Advice) {
 	s := c.shard
-	warned := o.Allowance.low(int(s.inFlight.Load()) - 1)
+	warned := low(&o.Allowance, int(s.inFlight.Load())-1)
 	if o.Kind == Served {
-		s.served(c)
-		s.answers.served(c.ticket.sent)
-	} else if o.Expired && s.answers.tooSoon(c.ticket.sent) { // the caller's haste is not the service's fault
-		o.Kind = Unknown
+		s.servedAt.Store(int64(c.ticket.sent))
+		if s.servedBy.Load() != c.service { // a load costs less than a store
+			s.servedBy.Store(c.service)
+		}
 	}
 	if s.watched.Load() || o.Kind > Served || warned {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		now := clock.Now()
-		s.inFlight.Add(-1) // under the lock, or a new scope would count this attempt out twice
-		s.release(c, now)
+		s.release(c, o.Kind == Served, now)
 		if o.Kind != Unknown {
-			advice = s.learnLimit(c, o, warned, now)
-			s.learnFault(c, o, now)
+			c.learnFault(o, now)
+			advice = c.learnLimit(o, warned, now)
 		}
 	} else {
 		s.inFlight.Add(-1)
 	}
-	c.admitted, c.countedIn, c.ticket, c.last, c.lastDelay = false, nil, ticket{}, o.Kind, o.Delay
-	c.attempts++
+	c.ticket, c.progress = ticket{}, progress{c.attempts + 1, o.Kind, o.Delay, c.waited}
 	return advice
 }
 
-// serving reports whether a 503 may be a limit, because there was a success not long ago.
-// A scope that has come back from long refusals before gets longer.
-func (s *shard) serving(c *Call, now clock.Instant) bool {
-	grace := busyGrace
-	if sc := s.covering(c, limits); sc != nil {
-		grace += 2 * sc.controller.longestRefusal
+// learnFault passes on what an outcome shows of the service's health.
+func (c *Call) learnFault(o *Outcome, now clock.Instant) {
+	failed, allowed := o.Kind > Served && o.Kind < Throttled, clock.Forever
+	if o.Kind == Expired {
+		allowed = now.Sub(c.ticket.sent)
 	}
-	return now.Sub(s.lastServed(c)) < grace
+	if sc := c.learner(faults, failed, 0, now); sc != nil && failed {
+		sc.health.failed(c.attempts > 0, allowed, c.ticket.sent, now)
+	} else if sc != nil {
+		sc.health.served(earnedBySuccess+float64(min(c.attempts, 1)), c.ticket.sent) // a retry that works is refunded
+		sc.waiters.Wake()
+	}
+}
+
+// serving reports whether the call's 503 may be a limit, because there was a success not
+// long ago. A limit that has shown itself in 503s may stay shut for a whole window.
+func (c *Call) serving(now clock.Instant) bool {
+	grace := busyGrace
+	if sc := c.covering(limits); sc != nil && sc.controller.reopened && !sc.controller.throttles {
+		grace = longestWindow
+	}
+	sc := c.covering(faults)
+	return sc != nil && now.Sub(sc.servedAt) < grace
 }
 
 // learnLimit passes on what an outcome shows of a limit. warned is whether it announced
 // one that is running out.
-func (s *shard) learnLimit(c *Call, o *Outcome, warned bool, now clock.Instant) (advice Advice) {
-	t, refused, outage := c.ticket, o.Kind >= Busy, o.Kind == Busy && !s.serving(c, now)
-	defer s.accepted.Add(-int64(one(refused))) // last, since a scope that inherits now takes it off itself
-	// Others that are in flight may yet be served, if answers are slow.
-	advice.Excused = refused && (!outage || s.inFlight.Load() > 0)
-	if advice.Excused && c.attempts >= spreadAfter {
-		advice.LeastWait = longestWindow / (spreadAfter + 1)
+func (c *Call) learnLimit(o *Outcome, warned bool, now clock.Instant) (advice Advice) {
+	t, refused, outage := c.ticket, o.Kind >= Busy, o.Kind == Busy && !c.serving(now)
+	if refused {
+		defer c.shard.accepted.Add(-1) // last, since a scope that inherits now takes it off itself
+		// Others that are in flight may yet be served, if answers are slow.
+		advice.Excused = !outage || c.shard.inFlight.Load() > 0
 	}
-	if sc := s.covering(c, limits); o.Kind == Busy && sc != nil && sc.controller.throttles {
+	if sc := c.covering(limits); o.Kind == Busy && sc != nil && sc.controller.throttles {
 		return advice // a server that says 429 for its limit means something else by 503
 	}
-	sc := s.learner(c, limits, refused || warned, o.Allowance.bucket(), now)
+	sc := c.learner(limits, refused || warned, bucketOf(&o.Allowance), now)
 	if sc == nil {
 		return advice
 	}
 	k := &sc.controller
-	k.meter.accepted += one(c.countedIn != sc && t.sent > sc.inheritedAt) // it was sent before it was known to belong here
+	if !sc.counts(t) { // it was sent before it was known to belong here
+		k.meter.accepted++
+	}
 	if refused {
-		k.refused(t, o.Kind, cmp.Or(o.Delay, sc.countdown.spentFor(&o.Allowance)), now)
+		k.refused(t, o.Kind == Throttled, cmp.Or(o.Delay, sc.countdown.spentFor(&o.Allowance)), now)
 	} else {
 		k.accepted(t, now)
 		sc.countdown.announced(&o.Allowance, t.sent, sc.pattern.Width() == 0)
 		sc.health.served(earnedUnderLimit, t.sent)
 	}
-	if outage { // which is the retry budget's job
+	if outage && k.state != capped { // that is the retry budget's job, unless answers are still to come
 		k.letGo()
 	}
 	sc.waiters.Wake()
 	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))
 	advice.Refills = sc.countdown.moving || o.Allowance.Refills
 	// Other processes are told to wait only if nothing at all is being served.
-	if s.lastServed(c) <= cmp.Or(k.refusingSince, t.sent) {
+	if sc.servedAt <= cmp.Or(k.refusingSince, t.sent) {
 		advice.Hold = sc.heldUntil().Sub(now)
-		if refused && k.meter.last().repeated && !k.onTrial() {
+		if k.shut() {
 			advice.Hold = max(advice.Hold, o.Delay)
 		}
 	}
 	return advice
-}
-
-// learnFault passes on what an outcome shows of the service's health.
-func (s *shard) learnFault(c *Call, o *Outcome, now clock.Instant) {
-	failed := o.Kind == Failed || o.Kind == Busy
-	if sc := s.learner(c, faults, failed, 0, now); sc != nil && failed {
-		sc.health.failed(c.attempts > 0, c.ticket.sent, now)
-	} else if sc != nil {
-		sc.health.served(earnedBySuccess, c.ticket.sent)
-		sc.waiters.Wake()
-	}
 }

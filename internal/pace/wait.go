@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,16 +25,9 @@ func (Overloaded) Unwrap() error { return ErrOverloaded }
 // ErrOverloaded is retry.ErrOverloaded.
 var ErrOverloaded = errors.New("retry: overloaded")
 
-var (
-	errBudget = errors.New("the retry budget is spent")
-	errClosed = errors.New("the service refuses every attempt")
-)
-
 const (
 	// longestWindow is a minute, the longest common window of a limit, and some slack.
 	longestWindow = 70 * time.Second
-	// After spreadAfter retries, a refused call spreads as many more over longestWindow.
-	spreadAfter = 9
 	// busyGrace is how long after a success a 503 may still be a limit, and not an outage.
 	busyGrace = 10 * time.Second
 	// trickleGap spaces the attempts at a service that is closed, since vendors ban
@@ -43,18 +37,17 @@ const (
 
 // Admit blocks until the call's next attempt may go. It fails a first attempt only if ctx
 // ends, or with Overloaded. A retry must leave by startBy, unless that is zero.
-func (p *Pacer) Admit(ctx context.Context, c *Call, startBy clock.Instant) error {
+func (c *Call) Admit(ctx context.Context, startBy clock.Instant) error {
 	c.shard.mu.Lock()
 	defer c.shard.mu.Unlock()
-	w := waiter{Call: *c, ctx: ctx, now: clock.Now(), startBy: startBy}
-	if sc := c.shard.covering(&w.Call, limits); sc != nil && c.attempts == 0 && sc.pattern.Arrived(w.traits()) {
+	if sc := c.covering(limits); sc != nil && c.attempts == 0 && sc.pattern.Arrived(c.traits()) {
 		sc.requeue()
 	}
-	err := w.awaitHealth()
+	w := waiter{c, clock.Now(), startBy}
+	err := w.awaitHealth(ctx)
 	if err == nil {
-		err = w.awaitTurn()
+		err = w.awaitTurn(ctx)
 	}
-	*c = w.Call
 	if err == nil {
 		c.shard.sent(c, w.now)
 	}
@@ -63,79 +56,68 @@ func (p *Pacer) Admit(ctx context.Context, c *Call, startBy clock.Instant) error
 
 // Leave reports whether an admitted attempt that has since waited elsewhere may still go.
 // If not, it is as if it had never been admitted. That other queue may have filled before
-// the limit was known, and may empty faster than the pace.
-func (p *Pacer) Leave(c *Call) bool {
-	s, t, now := c.shard, &c.ticket, clock.Now()
-	if !s.watched.Load() || t.forced || now.Sub(t.sent) <= timerSlack {
-		t.sent = now
-		return true
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if sc := s.binding(c, limits); sc != nil {
-		k := &sc.controller
-		outdated := c.countedIn != sc || k.refusingSince != 0 && k.lastRefused > t.sent
-		held := sc.heldUntil().Sub(now) // Admit has already dealt with a hold that is too long
-		if held <= c.MaxHold && (held > 0 || k.slowing() && (outdated || k.state == paced && now.Sub(sc.leftAt) < k.gap()/2)) {
-			k.meter.accepted -= one(c.countedIn != sc && t.sent <= sc.inheritedAt)
-			s.withdraw(c, now)
-			return false
+// the limit was known.
+func (c *Call) Leave() bool {
+	s, t, now := c.shard, c.ticket, clock.Now()
+	if s.watched.Load() && !t.forced && now.Sub(t.sent) > timerSlack {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if sc := c.binding(limits); sc != nil {
+			k, held := &sc.controller, sc.heldUntil().Sub(now) // Admit has dealt with a hold that is too long
+			if held <= c.MaxHold && (held > 0 || k.state != free && (t.scope != sc || k.shut() && k.lastRefused > t.sent)) {
+				if sc.counts(t) {
+					k.meter.accepted--
+				}
+				s.accepted.Add(-1)
+				s.release(c, false, now)
+				c.ticket = ticket{}
+				return false
+			}
+			if k.state == paced && now.Sub(t.sent) > k.gap() { // let that queue drain, or the pace would act late
+				k.next = max(k.next, now.Add(k.gap()))
+			}
 		}
-		sc.leftAt = now
 	}
-	t.sent = now
+	c.ticket.sent = now
 	return true
-}
-
-// withdraw stops counting an admitted attempt that was not sent.
-func (s *shard) withdraw(c *Call, now clock.Instant) {
-	s.inFlight.Add(-1)
-	s.accepted.Add(-1)
-	if c.countedIn != nil {
-		c.countedIn.controller.meter.accepted--
-	}
-	s.release(c, now)
-	c.admitted, c.countedIn, c.ticket = false, nil, ticket{}
 }
 
 // A waiter is one attempt on its way through Admit. It holds the shard's lock, except
 // while it sleeps.
 type waiter struct {
-	Call    // a copy, so that the caller's need not move to the heap
-	ctx     context.Context
-	now     clock.Instant
-	startBy clock.Instant
+	*Call
+	now, startBy clock.Instant
 }
 
-// queue waits in sc until the waiter is first and opens has come, and reports whether it
-// has. It also ends at until, with ctx, or when the call may belong elsewhere.
-func (w *waiter) queue(sc *scope, until clock.Instant, opens func() clock.Instant) (turn bool) {
-	began, q := w.now, sc.waiters
-	now, _ := q.Wait(w.ctx, &w.shard.mu, w.now, until, func(now clock.Instant) clock.Instant {
-		w.now = now
-		if sc.waiters != q || w.shard.binding(&w.Call, sc.concern) != sc {
-			return 0
+// queue waits until the call is first in its scope and opens has come, and reports whether
+// that was before until and the end of ctx. The call may change scopes meanwhile, so it
+// also returns the last one, or nil if none binds the call any more.
+func (w *waiter) queue(ctx context.Context, about concern, until clock.Instant, opens func(*scope) clock.Instant) (sc *scope, inTime bool) {
+	for sc = w.binding(about); sc != nil; sc = w.binding(about) {
+		began, q, moved := w.now, sc.waiters, false
+		w.now, inTime = q.Wait(ctx, &w.shard.mu, w.now, until, func(now clock.Instant) clock.Instant {
+			w.now, moved = now, sc.waiters != q || w.binding(about) != sc
+			if moved {
+				return 0
+			}
+			return opens(sc)
+		})
+		w.waited += w.now.Sub(began)
+		if !moved {
+			return sc, inTime
 		}
-		at := opens()
-		turn = at <= w.now
-		return at
-	})
-	w.now = now
-	w.waited += w.now.Sub(began)
-	return turn
+	}
+	return nil, true
 }
 
 // latest returns the last instant at which the attempt is worth sending, if it needs
 // this much room before the deadline.
-func (w *waiter) latest(room time.Duration) clock.Instant {
-	latest := w.now.Add(clock.Left(w.ctx))
+func (w *waiter) latest(ctx context.Context, room time.Duration) clock.Instant {
+	latest := w.now.Add(clock.Left(ctx))
 	if latest != clock.Never {
 		latest = latest.Add(-room)
 	}
-	if w.startBy != 0 {
-		latest = min(latest, w.startBy)
-	}
-	return max(latest, w.now)
+	return max(min(latest, cmp.Or(w.startBy, clock.Never)), w.now)
 }
 
 // overloadedAt returns when the call's MaxWait runs out.
@@ -149,57 +131,39 @@ func (w *waiter) overloadedAt() clock.Instant {
 // paysBudget reports whether the attempt retries a failure. One that will be paced does
 // not pay, since it adds no load.
 func (w *waiter) paysBudget() bool {
-	if w.last != Busy {
-		return w.last == Failed
-	}
-	sc := w.shard.binding(&w.Call, limits)
-	return sc == nil || !sc.controller.slowing() || sc.controller.throttles
+	sc := w.binding(limits)
+	paced := sc != nil && sc.controller.state != free && !sc.controller.throttles && w.serving(w.now)
+	return w.last == Failed || w.last == Busy && !paced
 }
 
 // awaitHealth applies the circuit breaker, and has the retry of a failure pay the budget.
-func (w *waiter) awaitHealth() error {
+func (w *waiter) awaitHealth(ctx context.Context) error {
+	if sc := w.binding(faults); sc != nil && w.MaxWait > 0 && sc.health.down(w.now) {
+		return sc.health.probe(w.traits(), clock.Left(ctx), w.now)
+	}
+	if !w.paysBudget() {
+		return nil
+	}
 	patience := w.MaxBackoff
 	if w.Retries == math.MaxInt {
 		patience = clock.Forever
-	} else if w.last == Busy && w.shard.serving(&w.Call, w.now) {
+	} else if w.last == Busy && w.serving(w.now) {
 		patience = max(patience, busyGrace)
 	}
-	until := min(w.now.Add(patience-w.waited), w.latest(clock.Left(w.ctx)/2), w.overloadedAt())
-	for w.ctx.Err() == nil {
-		sc := w.shard.binding(&w.Call, faults)
-		switch {
-		case sc == nil:
-			return nil
-		case w.MaxWait > 0 && sc.health.down(w.now):
-			wait, left := sc.health.nextProbe(gapShare).Sub(w.now), clock.Left(w.ctx)
-			if sc.probed == *w.traits() { // other requests come first, since they may have recovered
-				wait += shortestProbe
-			}
-			if wait > 0 && !sc.health.outlastsProbe(left) {
-				return Overloaded(wait)
-			}
-			sc.health.probedAt, sc.health.probeHad, sc.probed = w.now, left, *w.traits()
-			return nil
-		case !w.paysBudget():
-			return nil
+	until := min(w.now.Add(patience-w.waited), w.latest(ctx, clock.Left(ctx)/2), w.overloadedAt())
+	sc, inTime := w.queue(ctx, faults, until, func(sc *scope) clock.Instant {
+		if !w.paysBudget() { // its 503 has since been taken for a limit
+			return 0
 		}
-		turn := w.queue(sc, until, func() clock.Instant {
-			if !w.paysBudget() { // its 503 has since been taken for a limit
-				return 0
-			}
-			return sc.health.opens()
-		})
-		if turn {
-			if w.paysBudget() {
-				sc.health.spend(w.now)
-			}
-			return nil
-		}
-		if w.now >= until {
-			return errBudget
-		}
+		return sc.health.opens()
+	})
+	if !inTime {
+		return errors.New("the retry budget is spent")
 	}
-	return w.ctx.Err()
+	if sc != nil && w.paysBudget() {
+		sc.health.spend(w.now)
+	}
+	return nil
 }
 
 // opens returns when the scope's next attempt may go. Refusals are the truth, so once
@@ -220,95 +184,85 @@ func (sc *scope) heldUntil() clock.Instant {
 }
 
 // closed reports whether the scope has been refused for longer than the call would wait,
-// or is told that it will be. The call waits at least as long as it would with no Pacer,
-// and longer if the scope has come back from long refusals before.
+// or is told that it will be. The call waits at least as long as it would with no Pacer.
 func (w *waiter) closed(sc *scope) bool {
 	k := &sc.controller
 	unpaced := clock.Seconds(float64(w.Retries) * max(w.MaxBackoff, min(w.lastDelay, w.MaxHold)).Seconds())
-	// A sliding window that counts refusals stays shut into the next, if it was ever open.
-	longest := max(k.longestRefusal, longestWindow/4*time.Duration(one(k.meter.last().accepted > 0)))
-	refusedTooLong := k.lastRefused.Sub(k.refusingSince) > max(longestWindow+2*longest, unpaced)
-	return k.slowing() && k.refusingSince != 0 && refusedTooLong || sc.heldUntil().Sub(w.now) > w.MaxHold
+	refusedTooLong := k.refusingSince != 0 && k.lastRefused.Sub(k.refusingSince) > max(k.patience(), unpaced)
+	return k.state != free && refusedTooLong || sc.heldUntil().Sub(w.now) > w.MaxHold
 }
 
-// schedule returns when the scope's next attempt may go, and the gap between those after
-// it. It returns errClosed if the call should make no more attempts.
-func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration, err error) {
+// schedule returns when the scope's next attempt may go, and the gap between those after it.
+func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration) {
 	switch {
 	case !w.closed(sc):
-		return sc.opens(), sc.controller.gap(), nil
-	case w.attempts > 0:
-		return 0, 0, errClosed
+		return sc.opens(), sc.controller.gap()
+	case w.attempts > 0: // it gives up at once
+		return 0, 0
 	case w.MaxWait > 0: // it need not be sent, so only probes are
-		return sc.controller.lastSent.Add(longestProbe), longestProbe, nil
+		return sc.controller.lastSent.Add(longestProbe), longestProbe
 	}
-	return sc.controller.lastSent.Add(trickleGap), trickleGap, nil
+	return sc.controller.lastSent.Add(trickleGap), trickleGap
+}
+
+// needsRoom reports whether a call that keeps being refused should wait for another's answer.
+// Under a cap that has not been found yet there is room only then, and new calls would take it.
+func (w *waiter) needsRoom(sc *scope) bool {
+	moving := sc.controller.state == paced && sc.controller.refusingSince == 0
+	return w.keepsBeingRefused() && !moving && w.shard.inFlight.Load() > 0 && w.now.Sub(sc.answeredAt) > timerSlack
 }
 
 // awaitTurn waits for the learned pace. It decides on arrival whether the call can.
-func (w *waiter) awaitTurn() error {
-	began, timedOut := w.now, false
-	for w.ctx.Err() == nil {
-		sc := w.shard.binding(&w.Call, limits)
-		if sc == nil {
-			return nil
-		}
-		k := &sc.controller
-		opens, gap, err := w.schedule(sc)
-		turnAt := max(opens, w.now).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
-		latest, overloadedAt := w.latest(2*max(k.answerTime, k.refusalTime)), w.overloadedAt()
-		overloaded := turnAt > overloadedAt || timedOut
-		switch {
-		case err != nil:
-			return err
-		case overloaded && k.doubtful(): // more attempts at full speed will tell
-			k.letGo()
-			sc.waiters.Wake()
-			w.countIn(sc, false)
-			return nil
-		case overloaded:
-			k.shed = true
-			return Overloaded(max(turnAt, sc.heldUntil()).Sub(w.now))
-		case max(turnAt, sc.backlogEnd) > latest:
-			// While calls come faster than the pace and cannot wait, they take what the
-			// server has, and waiting would gain the others nothing. So they count as queued.
-			sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
-			return w.jump(sc)
-		}
-		if w.closed(sc) && w.MaxWait == 0 { // more patient calls may be ahead of it
+func (w *waiter) awaitTurn(ctx context.Context) error {
+	sc := w.binding(limits)
+	if sc == nil {
+		return nil
+	}
+	opens, gap := w.schedule(sc)
+	began, turnAt := w.now, max(opens, w.now).Add(clock.Seconds(float64(sc.waiters.Len())*gap.Seconds()))
+	latest, overloadedAt := w.latest(ctx, 2*max(sc.controller.answerTime, sc.controller.refusalTime)), w.overloadedAt()
+	inTime := false
+	switch {
+	case turnAt > overloadedAt:
+	case max(turnAt, sc.backlogEnd) > latest:
+		// While calls come faster than the pace and cannot wait, they take what the
+		// server has, and waiting would gain the others nothing. So they count as queued.
+		sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
+	default:
+		if w.closed(sc) { // more patient calls may be ahead of it
 			latest = min(latest, turnAt.Add(gap))
 		}
-		turn := w.queue(sc, min(latest, overloadedAt), func() clock.Instant {
-			opens, _, err = w.schedule(sc)
+		sc, inTime = w.queue(ctx, limits, min(latest, overloadedAt), func(sc *scope) clock.Instant {
+			opens, _ = w.schedule(sc)
+			if w.needsRoom(sc) {
+				return max(opens, began).Add(longestProbe / 2)
+			}
 			return opens
 		})
-		switch {
-		case turn && err == nil:
-			k.scheduled(w.now.Sub(began), w.now)
-			w.countIn(sc, false)
-			return nil
-		case w.now >= overloadedAt: // the pace fell while it waited
-			timedOut = true // or with no gap it would come here again without having slept
-		case w.now >= latest:
-			return w.jump(sc)
-		}
 	}
-	return w.ctx.Err()
-}
-
-// jump sends an attempt that has no time to wait for its turn. A retry must pay.
-func (w *waiter) jump(sc *scope) error {
-	if w.attempts > 0 {
-		if sc.health.opens() != 0 || sc.heldUntil() > w.now {
-			return limit.ErrDeadline
-		}
+	if sc == nil || ctx.Err() != nil {
+		return ctx.Err()
+	}
+	switch k, overloaded := &sc.controller, max(turnAt-1, w.now) >= overloadedAt; {
+	case w.attempts > 0 && w.closed(sc):
+		return errors.New("the service refuses every attempt")
+	case inTime:
+		k.scheduled(w.now.Sub(began), w.now)
+	case overloaded && k.state != free && k.evidence.weak(): // more attempts at full speed will tell
+		k.letGo()
+		sc.waiters.Wake()
+	case overloaded:
+		k.shed = true
+		return Overloaded(max(turnAt, opens, sc.heldUntil()).Sub(began))
+	case w.attempts == 0: // it has no time to wait for its turn, so it jumps the queue
+		w.ticket.forced = true
+	case sc.health.opens() != 0 || sc.heldUntil() > w.now:
+		return limit.ErrDeadline
+	default: // a retry pays for that
 		sc.health.spend(w.now)
+		w.ticket.forced = true
 	}
-	w.countIn(sc, true)
+	w.ticket.scope = sc
+	sc.controller.sent(w.now)
 	return nil
-}
-
-// countIn has sc count the attempt as sent. forced is whether it could not wait for its turn.
-func (w *waiter) countIn(sc *scope, forced bool) {
-	w.countedIn, w.ticket = sc, sc.controller.sent(forced, w.now)
 }

@@ -15,8 +15,8 @@ type Family struct {
 	Name  string
 	Draws int // in a full run
 
-	// These are shares, as in Summary. MaxLosing is of the cases with one client. Clients
-	// that know nothing of each other can starve one another, so those cases have their own.
+	// These are shares, as in Summary. If MaxSharedLosing is set, it is of the cases with
+	// several clients, which can starve one another, and MaxLosing is of the rest.
 	MaxLosing, MaxSharedLosing, MinGood, MinUnharmed float64
 
 	draw func(seed uint64) Case
@@ -24,7 +24,7 @@ type Family struct {
 
 // Families are all that there are.
 var Families = []Family{
-	{Name: "worlds", Draws: 270, MaxLosing: 0.01, MaxSharedLosing: 0.1, MinGood: 0.5, draw: drawWorldCase},
+	{Name: "worlds", Draws: 270, MaxLosing: 0.01, MinGood: 0.6, draw: drawWorldCase},
 	{Name: "streets", Draws: 210, MinUnharmed: 0.95, draw: drawStreetCase},
 	{Name: "slow-answers", Draws: 100, MaxLosing: 0.01, MinUnharmed: 0.95, draw: drawSlowAnswers},
 	{Name: "long-polls", Draws: 100, MaxLosing: 0.01, MinUnharmed: 0.95, draw: drawLongPolls},

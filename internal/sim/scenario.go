@@ -185,7 +185,7 @@ func Further(p Params) []Scenario {
 		p.lifted().withBar("lifted", 0, 5, 1.45),
 		noBurst.bucket(unavailable).withBar("no-burst", 0, 10, 1.45),
 		p.hotItem(always(tooMany)).withBar("hot-item-bare", 0, 10, 1.12),
-		p.flaky(0.5).withBar("half-down", 1, 115, 30),
+		p.flaky(0.5).withBar("half-down", 0.1, 115, 20),
 	}
 }
 

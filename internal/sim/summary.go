@@ -105,10 +105,14 @@ func ByKind(scores []Score) iter.Seq2[string, Summary] {
 
 // Shortfalls describes each requirement of the family that the summary misses.
 func (f Family) Shortfalls(s Summary) (missed []string) {
-	if s.losingAlone.Fraction() > f.MaxLosing {
-		missed = append(missed, fmt.Sprintf("%v lose work, want at most %.0f%%", s.losingAlone, 100*f.MaxLosing))
+	losing := s.Losing
+	if f.MaxSharedLosing > 0 {
+		losing = s.losingAlone
 	}
-	if s.losingShared.Fraction() > f.MaxSharedLosing {
+	if losing.Fraction() > f.MaxLosing {
+		missed = append(missed, fmt.Sprintf("%v lose work, want at most %.0f%%", losing, 100*f.MaxLosing))
+	}
+	if f.MaxSharedLosing > 0 && s.losingShared.Fraction() > f.MaxSharedLosing {
 		missed = append(missed, fmt.Sprintf("%v with several clients lose work, want at most %.0f%%", s.losingShared, 100*f.MaxSharedLosing))
 	}
 	if s.Unharmed.Fraction() < f.MinUnharmed {

@@ -46,8 +46,6 @@ const (
 	// A value that is in trouble this often in a row, while other members are served,
 	// has a limit of its own.
 	narrowAfter = 6
-	// Trouble that comes to fewer than one new value in this many opens nothing.
-	rareAmong = 20
 	// maxSuspects bounds a Pattern's memory.
 	maxSuspects = 48
 )
@@ -137,10 +135,8 @@ func (p *Pattern) Troubled(v *Values, retry bool) (culprit Set) {
 	for i := range p.wild.all {
 		r, known := &p.records[i], p.find(v[i])
 		switch {
-		case known == nil && p.open.has(i):
+		case known == nil:
 			p.blame(i, 1)
-		case known == nil: // a few bad values among many good ones are no reason to bind them all
-			p.blame(i, 1-min(r.strangers/rareAmong, 1))
 		case known.member():
 			// The less of the traffic members are, the more it shows that they were hit again.
 			// An item's id comes back in its own retry too, so a retry shows little.

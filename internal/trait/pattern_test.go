@@ -94,24 +94,11 @@ func TestThirdValueInTroubleOpensTheTrait(t *testing.T) {
 	}
 }
 
-func TestFewBadValuesAmongManyGoodOpenNothing(t *testing.T) {
+// A lone caller meets a window's limit with one new value in each window.
+func TestNewValuesOpenTheTraitHoweverRare(t *testing.T) {
 	p := troubledItems(t, 2)
-	for id := 2; id < 20; id++ {
-		p.serve(stranger, 5*rareAmong)
-		p.trouble(id)
-	}
-	if n := p.newValuesToOpen(); n != 1 {
-		t.Errorf("it took %d more values to open, want 1 as before the rare ones", n)
-	}
-}
-
-func TestOpenTraitCountsNewValuesHoweverRare(t *testing.T) {
-	p := troubledItems(t, 3)
-	for id := 3; id < 6; id++ {
-		p.serve(stranger, rareAmong)
-		p.trouble(id)
-	}
-	p.Spared(item(stranger), true)
+	p.serve(stranger, 100)
+	p.trouble(2)
 	p.wantBound(stranger, true)
 }
 
