@@ -121,7 +121,7 @@ func TestGuiltAndInnocenceAreBounded(t *testing.T) {
 	for range 40 {
 		p.Spared(item(stranger), true)
 	}
-	if n := p.newValuesToOpen(); n != widenAfter+2 { // the first comes after many that were served, and counts for nothing
+	if n := p.newValuesToOpen(); n != widenAfter+1 { // innocence is worth one value at most
 		t.Errorf("it took %d values to open again", n)
 	}
 }
@@ -203,7 +203,7 @@ func TestRecurringValuesTakeMoreToOpen(t *testing.T) {
 	if !p.Arrived(item(0)) {
 		t.Error("a member that came back freed nothing")
 	}
-	if n := p.newValuesToOpen(); n != widenRecurringAfter-2 { // the first counts for a little less than one
+	if n := p.newValuesToOpen(); n != widenRecurringAfter-widenAfter {
 		t.Errorf("it took %d more values to open", n)
 	}
 }
