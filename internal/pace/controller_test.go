@@ -1,0 +1,636 @@
+package pace
+
+import (
+	"math"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+)
+
+// A rig plays the clock and the server for a controller.
+type rig struct {
+	controller
+	now clock.Instant
+
+	servesIn, refusesIn time.Duration
+	kind                Kind          // of the refusals
+	delay               time.Duration // that they ask for
+}
+
+func newRig(kind Kind) *rig {
+	return &rig{controller: controller{meter: *newMeter()}, now: at(0) + 1, servesIn: ms, refusesIn: ms, kind: kind}
+}
+
+func (r *rig) sleep(d time.Duration) { r.now = r.now.Add(d) }
+
+// wait returns how long the next attempt has to wait.
+func (r *rig) wait() time.Duration { return max(0, r.opens().Sub(r.now)) }
+
+// send sends an attempt now, without asking.
+func (r *rig) send() ticket {
+	r.sent(r.now)
+	return ticket{sent: r.now}
+}
+
+// turn sends an attempt as soon as the controller allows, and never at the same instant
+// as the event before.
+func (r *rig) turn() ticket {
+	r.sleep(1)
+	waited := r.wait()
+	r.sleep(waited)
+	r.scheduled(waited, r.now)
+	return r.send()
+}
+
+// burst sends attempts together, without asking.
+func (r *rig) burst(n int) (tickets []ticket) {
+	r.sleep(1)
+	for range n {
+		tickets = append(tickets, r.send())
+	}
+	return tickets
+}
+
+func (r *rig) serve(tickets ...ticket) {
+	for _, t := range tickets {
+		r.now = max(r.now, t.sent.Add(r.servesIn))
+		r.inFlight--
+		r.accepted(t, r.now)
+	}
+}
+
+func (r *rig) refuse(tickets ...ticket) {
+	for _, t := range tickets {
+		r.now = max(r.now, t.sent.Add(r.refusesIn))
+		r.inFlight--
+		r.refused(t, r.kind == Throttled, r.delay, r.now)
+	}
+}
+
+func (r *rig) serveTurns(n int) {
+	for range n {
+		r.serve(r.turn())
+	}
+}
+
+// refuseFor refuses every attempt for at least this long.
+func (r *rig) refuseFor(d time.Duration) {
+	for end := r.now.Add(d); r.now < end; {
+		r.refuse(r.turn())
+	}
+}
+
+// refuseEvery refuses the last of every so many attempts while the pace lasts, and
+// returns how many it refused.
+func (r *rig) refuseEvery(every, most int) (n int) {
+	for ; n < most && r.state != free; n++ {
+		r.serveTurns(every - 1)
+		r.refuse(r.turn())
+	}
+	return n
+}
+
+// limited returns a rig whose server accepted this many a second for ten seconds, and
+// then refused a wave of twenty.
+func limited(kind Kind, rate int) *rig {
+	r := newRig(kind)
+	r.serve(r.burst(10 * rate)...)
+	r.now = at(10)
+	r.refuse(r.burst(20)...)
+	return r
+}
+
+// settled returns a limited rig that has since been served for a few turns.
+func settled(kind Kind) *rig {
+	r := limited(kind, 10)
+	r.serveTurns(leastSample)
+	return r
+}
+
+// timeToRegain serves every attempt until the rate is back at its measure, and returns how
+// long that took. It is the calm period.
+func (r *rig) timeToRegain() time.Duration {
+	measure := r.level() * math.Exp(margin)
+	r.serveTurns(1)
+	began := r.now
+	for r.level() < measure {
+		r.serveTurns(1)
+	}
+	return r.now.Sub(began)
+}
+
+// about allows an error of a quarter.
+func about[T ~float64 | ~int64](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if ratio := float64(got) / float64(want); !(ratio > 0.75 && ratio < 1.25) {
+		t.Errorf("%s: got %v, want roughly %v", what, got, want)
+	}
+}
+
+// full returns a rig whose server answers in a second, and has refused all but five of a
+// wave of 25. It also returns the five, which are still in flight.
+func full() (*rig, []ticket) {
+	r := newRig(Throttled)
+	r.servesIn = time.Second
+	wave := r.burst(25)
+	r.refuse(wave[5:]...)
+	return r, wave[:5]
+}
+
+func TestNothingWaitsUntilEnoughAreRefused(t *testing.T) {
+	for _, kind := range []Kind{Throttled, Busy} {
+		r, enough := newRig(kind), int(byChance(kind == Throttled))
+		r.serveTurns(50)
+		r.refuse(r.burst(enough - 1)...)
+		equal(t, "gap", r.gap(), 0)
+		equal(t, "wait", r.wait(), 0)
+		r.refuse(r.burst(2)...)
+		equal(t, "waits", r.wait() > 0, true)
+	}
+	equal(t, "it takes more 503s", byChance(false) > byChance(true), true)
+}
+
+func TestPaceStartsJustUnderWhatWasAccepted(t *testing.T) {
+	r := limited(Throttled, 10)
+	near(t, "rate", r.level(), 10*(1-margin))
+	equal(t, "the first wait is over a gap", r.wait() > r.gap(), true)
+	r.turn()
+	near(t, "second wait", r.wait(), r.gap())
+}
+
+func TestNothingIsSentUntilTheFirstWaveIsBack(t *testing.T) {
+	r := newRig(Throttled)
+	r.refusesIn = time.Second
+	r.serve(r.burst(1000)...)
+	r.refuse(r.burst(20)...)
+	near(t, "wait after the first wave", r.wait(), time.Second)
+	r.serveTurns(100)
+	r.refuse(r.turn())
+	equal(t, "a later refusal stops less", r.wait() < time.Second/2, true)
+}
+
+func TestPauseForTheFirstWaveIsNoShorterThanAGap(t *testing.T) {
+	r := limited(Throttled, 1)
+	equal(t, "waits a gap", r.wait() >= r.gap(), true)
+}
+
+func TestRateClimbsEverFasterButStaysFinite(t *testing.T) {
+	r := limited(Throttled, 10)
+	var rise float64
+	for range 4 {
+		before := r.level()
+		r.serveTurns(calmRequests)
+		equal(t, "it rose by more than before", r.level()-before > rise, true)
+		rise = r.level() - before
+	}
+	r.scheduled(time.Hour, r.now.Add(time.Hour))
+	equal(t, "finite", math.IsInf(r.level(), 0), false)
+}
+
+func TestCalmFollowsTheLastRunAndTheCostOfARefusal(t *testing.T) {
+	const rate, gap = 10, 100 * ms
+	for name, tc := range map[string]struct {
+		run         int
+		delay, want time.Duration
+	}{
+		"a short run":                 {leastSample / 3, 0, calmGrowth * leastSample / 3 * gap},
+		"a long run":                  {calmRequests, 0, calmRequests * gap},
+		"a dear refusal":              {calmRequests, 5 * time.Second, calmCosts * 5 * time.Second},
+		"a dear one after a few":      {leastSample / 3, 5 * time.Second, calmGrowth * leastSample / 3 * gap},
+		"one that asks for very long": {calmRequests, time.Hour, longestWindow},
+	} {
+		r := limited(Throttled, rate)
+		r.serveTurns(tc.run)
+		r.delay = tc.delay
+		r.refuse(r.turn())
+		about(t, name, r.timeToRegain(), tc.want)
+	}
+}
+
+func TestCalmOutlastsSlowRefusals(t *testing.T) {
+	r := newRig(Throttled)
+	r.refusesIn = 2 * time.Second
+	r.serve(r.burst(1000)...)
+	r.refuse(r.burst(20)...)
+	equal(t, "long enough", r.timeToRegain() >= calmCosts*r.refusesIn, true)
+}
+
+func TestWindowIsMeasuredToItsEndAndOutlastedByTheCalm(t *testing.T) {
+	for kind, long := range map[Kind]bool{Throttled: true, Busy: false} {
+		r := limited(kind, 100)
+		r.serveTurns(leastSample)
+		r.refuseFor(10 * time.Second)
+		r.serveTurns(1)
+		about(t, "rate", r.level(), 1000/r.now.Sub(at(0)).Seconds())
+		equal(t, "the calm is long", r.timeToRegain() >= 10*time.Second, long)
+	}
+}
+
+func TestCalmAfterAShortSpellStillCoversTheDelayAskedFor(t *testing.T) {
+	r := settled(Throttled)
+	r.delay = 5 * time.Second
+	r.refuse(r.turn())
+	r.refuse(r.turn())
+	equal(t, "long enough", r.timeToRegain() > (calmCosts-1)*r.delay, true)
+}
+
+func TestRateClimbsOnlyWhileAttemptsWait(t *testing.T) {
+	r := settled(Throttled)
+	before := r.level()
+	for range 20 {
+		r.sleep(time.Second)
+		r.serveTurns(1)
+	}
+	equal(t, "rate after idling", r.level(), before)
+	r.serveTurns(8)
+	equal(t, "higher after waiting", r.level() > before, true)
+}
+
+func TestLongQueueClimbsNoFasterThanAShortOne(t *testing.T) {
+	short, long := settled(Throttled), settled(Throttled)
+	short.turn()
+	long.scheduled(time.Minute, short.now)
+	near(t, "rate", long.level(), short.level())
+}
+
+func TestPaceEndsOnceTheLimitIsGoneAndNobodyWaits(t *testing.T) {
+	r := limited(Throttled, 10)
+	for r.level() < 40 {
+		r.serveTurns(1)
+	}
+	equal(t, "state while calls wait", r.state, paced)
+	r.sleep(time.Second)
+	r.serveTurns(1)
+	equal(t, "state", r.state, free)
+}
+
+func TestShedCallCountsAsWaitingButNotThroughALongPause(t *testing.T) {
+	climbed := func(waited, pause time.Duration) time.Duration {
+		r := limited(Throttled, 10)
+		r.shed = true
+		r.scheduled(waited, r.lastSent.Add(pause))
+		return r.climbed
+	}
+	equal(t, "a short pause", climbed(0, time.Second), time.Second)
+	equal(t, "a long pause counts for little", climbed(0, time.Hour) < time.Minute, true)
+	equal(t, "a long wait", climbed(time.Minute, time.Hour), time.Minute)
+}
+
+func TestShedCallsRaiseEvenAVerySlowRate(t *testing.T) {
+	r := newRig(Throttled)
+	r.sleep(time.Minute)
+	r.refuse(r.burst(20)...)
+	gap := r.gap()
+	r.shed = true
+	r.scheduled(0, r.lastSent.Add(gap))
+	equal(t, "climbed", r.climbed, gap)
+}
+
+func TestOnlyALateTimerIsMadeUpFor(t *testing.T) {
+	for late, madeUp := range map[time.Duration]time.Duration{ms: ms, 500 * ms: timerSlack} {
+		r := settled(Throttled)
+		r.now = r.opens().Add(late)
+		r.scheduled(0, r.now)
+		equal(t, "made up", r.gap()-r.wait(), madeUp)
+	}
+}
+
+func TestLateTimerIsMadeUpForAfterAShedCallToo(t *testing.T) {
+	r := limited(Throttled, 10000)
+	r.sleep(10 * ms)
+	r.shed = true
+	r.scheduled(0, r.now)
+	near(t, "made up", r.now.Sub(r.opens())+r.gap(), timerSlack)
+}
+
+func TestLateRefusalFromTheFirstWaveDoesNotCountAsRefusingAgain(t *testing.T) {
+	r := newRig(Throttled)
+	r.serveTurns(100)
+	r.sleep(time.Second)
+	wave := r.burst(21)
+	r.refuse(wave[1:]...)
+	r.serveTurns(1)
+	r.refuse(wave[0])
+	equal(t, "refusing", r.refusingSince != 0, false)
+}
+
+func TestNextClimbStartsBetweenTheAverageAndTheEndOfTheLast(t *testing.T) {
+	r := limited(Throttled, 10)
+	for r.level() < 20 {
+		r.serveTurns(1)
+	}
+	end := r.level()
+	r.refuse(r.turn())
+	average := r.meter.rate(ms)
+	equal(t, "between", r.level() > average && r.level() < end, true)
+	r.refuse(r.turn())
+	equal(t, "under the average if that is refused too", r.level() < average, true)
+}
+
+func TestRateThatWasExceededIsNotPulledDownToThePace(t *testing.T) {
+	r := settled(Throttled)
+	r.serve(r.burst(100)...)
+	r.refuse(r.turn())
+	near(t, "rate", r.level(), r.meter.rate(ms)*(1-margin))
+}
+
+func TestLimitThatReturnsIsMeasuredAfresh(t *testing.T) {
+	r := limited(Throttled, 1000)
+	r.serveTurns(leastSample)
+	r.refuse(r.turn())
+	r.serveTurns(1)
+	r.letGo()
+	r.sleep(10 * time.Second)
+	r.serveTurns(100)
+	r.refuse(r.burst(20)...)
+	near(t, "rate", r.level(), 10*(1-margin))
+}
+
+func TestNoGapAfterARefusalIsOverTheLongestProbe(t *testing.T) {
+	r := newRig(Throttled)
+	r.sleep(time.Minute)
+	r.refuse(r.burst(20)...)
+	equal(t, "wait", r.wait(), longestProbe)
+	r.refuseFor(time.Hour)
+	equal(t, "wait for a probe", r.wait(), longestProbe)
+	r.turn()
+	equal(t, "wait after a probe", r.wait(), longestProbe)
+}
+
+func TestSuccessFromBeforeTheRefusalsDoesNotEndThem(t *testing.T) {
+	r := settled(Throttled)
+	earlier := r.turn()
+	r.refuseFor(5 * time.Second)
+	r.serve(earlier)
+	equal(t, "shut after an old success", r.shut(), true)
+	r.serveTurns(1)
+	equal(t, "shut after a new one", r.shut(), false)
+}
+
+func TestProbeHoldsTheRestUntilItCouldHaveBeenRefused(t *testing.T) {
+	for _, refusesIn := range []time.Duration{ms, time.Second} {
+		r := limited(Throttled, 10)
+		r.refusesIn = refusesIn
+		r.refuseFor(10 * time.Second)
+		r.turn()
+		near(t, "wait", r.wait(), max(roundTrips*r.refusalTime, r.gap()))
+	}
+}
+
+func TestProbesSpreadOutButLessAtAFastServer(t *testing.T) {
+	wait := func(rate int, blockedFor time.Duration) time.Duration {
+		r := limited(Throttled, rate)
+		r.refuse(r.burst(1)...)
+		r.sleep(blockedFor)
+		r.refuse(r.burst(1)...)
+		return r.wait()
+	}
+	about(t, "soon", wait(10, 500*ms), gapShare*500*ms)
+	equal(t, "longer later", wait(10, 5*time.Second) > wait(10, time.Second), true)
+	equal(t, "shorter at a fast server", wait(1000, 5*time.Second) < wait(10, 5*time.Second)/2, true)
+	equal(t, "no faster than the pace", wait(1, 0) >= time.Second, true)
+}
+
+func TestProbeGoesWhenTheServerSaidItWouldAccept(t *testing.T) {
+	for kind, believed := range map[Kind]bool{Throttled: true, Busy: false} {
+		r := limited(kind, 1)
+		r.refuseFor(20 * time.Second)
+		r.delay = time.Second
+		r.refuse(r.turn())
+		equal(t, "waits just that long", r.wait() == time.Second, believed)
+	}
+}
+
+// held returns a rig whose server has been saying for five seconds that it will accept at(70).
+func held() *rig {
+	r := limited(Throttled, 10)
+	for r.opens() < at(15) {
+		probe := r.turn()
+		r.delay = at(70).Sub(r.now) - r.refusesIn
+		r.refuse(probe)
+	}
+	return r
+}
+
+func TestDelayHoldsOthersOnceItsEndHasBeenNamedAgainLater(t *testing.T) {
+	r := held()
+	equal(t, "opens", r.opens(), at(70))
+	equal(t, "probes went on for two seconds", r.now > at(12), true)
+	for _, tc := range []struct{ named, want float64 }{{70.5, 70}, {69.5, 69.5}} {
+		r.delay = at(tc.named).Sub(r.now)
+		r.refuse(r.burst(1)...)
+		equal(t, "opens", r.opens().Sub(at(tc.want)).Round(10*ms), 0)
+	}
+	r.serve(r.burst(1)...)
+	equal(t, "a success ends the hold", r.wait() <= longestProbe, true)
+}
+
+func TestDelayThatNeverShortensHoldsNoOne(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.delay = time.Minute
+	r.refuseFor(30 * time.Second)
+	equal(t, "waits only for a probe", r.wait() <= longestProbe, true)
+}
+
+func TestRefusalsThatMeasuredNothingAreSoonLeftBehind(t *testing.T) {
+	for name, tc := range map[string]struct {
+		*rig
+		refusedFor time.Duration
+	}{
+		"from the start":         {newRig(Throttled), 30 * time.Second},
+		"longer than any window": {settled(Throttled), 2 * longestWindow},
+	} {
+		tc.refuseFor(tc.refusedFor)
+		tc.serveTurns(1)
+		began := tc.now
+		tc.serveTurns(2)
+		equal(t, name+": not all go at once", tc.now.Sub(began) > shortestProbe/2, true)
+		tc.serveTurns(100)
+		equal(t, name+": a hundred go in a second or two", tc.now.Sub(began) < 2*time.Second, true)
+	}
+}
+
+func TestRampStartsFromTheMeasureAndSlowsNothingThatWasFree(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.serveTurns(3 * calmRequests)
+	r.ramp()
+	near(t, "rate", r.level(), 10*(1-margin))
+	r.letGo()
+	r.ramp()
+	equal(t, "state", r.state, free)
+}
+
+func TestRefusalsThatSlowingDoesNotCureAreNoise(t *testing.T) {
+	refusalsToLetGo := func(kind Kind) int {
+		r := newRig(kind)
+		for r.state == free {
+			r.serveTurns(3)
+			r.refuse(r.turn())
+		}
+		n := r.refuseEvery(4, 99)
+		r.serveTurns(3)
+		r.refuse(r.turn())
+		equal(t, "state after the next refusal", r.state, free)
+		return n
+	}
+	throttled, busy := refusalsToLetGo(Throttled), refusalsToLetGo(Busy)
+	equal(t, "429s get a fair trial", throttled >= maxCredit/2 && throttled <= 2*maxCredit, true)
+	equal(t, "503s get a short one", busy > 0 && busy <= convincing, true)
+}
+
+func TestOnlyA503IsDismissedBeforeASuccess(t *testing.T) {
+	for kind, want := range map[Kind]state{Throttled: paced, Busy: free} {
+		r := settled(kind)
+		r.evidence.credit = 0
+		r.refuse(r.turn())
+		equal(t, "state", r.state, want)
+		equal(t, "waits", r.wait() > 0, want != free)
+	}
+}
+
+func TestRunOf503sOnTrialEndsThePaceAndBlocksNothing(t *testing.T) {
+	r := settled(Busy)
+	r.evidence.credit = convincing - 0.5
+	for range convincing - 1 {
+		r.refuse(r.turn())
+		equal(t, "state on trial", r.state, paced)
+	}
+	r.refuse(r.turn())
+	equal(t, "state", r.state, free)
+}
+
+func TestLongRunOf503sIsALimit(t *testing.T) {
+	r := limited(Busy, 10)
+	r.refuseFor(time.Second)
+	equal(t, "state", r.state, blocked)
+}
+
+func TestPatienceGrowsOnceAScopeHasServedAndAgainOnceItHasReopened(t *testing.T) {
+	never := newRig(Throttled)
+	never.refuseFor(time.Second)
+	served, reopened := limited(Throttled, 10), settled(Throttled)
+	reopened.letGo()
+	reopened.serveTurns(1)
+	equal(t, "never served", never.patience(), longestWindow)
+	equal(t, "served", served.patience() > never.patience(), true)
+	equal(t, "reopened", reopened.patience() > served.patience(), true)
+}
+
+func TestCapIsWhatIsInFlightWhenARefusalReturns(t *testing.T) {
+	r, five := full()
+	equal(t, "cap", r.level(), 5)
+	r.serve(five...)
+	equal(t, "state", r.state, capped)
+	near(t, "gap", r.gap(), r.servesIn/5)
+	r.burst(4)
+	equal(t, "wait with four in flight", r.wait(), 0)
+	r.burst(1)
+	equal(t, "a sixth waits", r.wait() > 0, true)
+}
+
+func TestCapRisesByOneAfterACalmAndFallsBackWhenThatIsRefused(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	r.burst(5)
+	r.refuse(r.turn())
+	equal(t, "cap after a refusal", r.level(), 5)
+	near(t, "calm", r.wait(), calmRequests*r.servesIn/5)
+	r.turn()
+	near(t, "cap after a calm", r.level(), 6)
+	equal(t, "the next step comes sooner", r.wait() < calmRequests*r.servesIn/5/2, true)
+}
+
+func TestCapHoldsForSomeRoundTripsBeforeAnyAnswer(t *testing.T) {
+	r, _ := full()
+	near(t, "wait", r.wait(), calmRequests*roundTrips*r.refusesIn/5)
+}
+
+// missOnce has the server refuse an attempt with only one other in flight, which is then served.
+func (r *rig) missOnce() {
+	other := r.burst(1)
+	r.base = 5
+	r.refuse(r.burst(1)...)
+	r.serve(other...)
+}
+
+func TestRefusalsUnderTheCapEndItUnlessTheyAreRare(t *testing.T) {
+	for between, want := range map[int]state{0: paced, 2 * calmRequests: capped} {
+		r, five := full()
+		r.serve(five...)
+		r.serveTurns(10 * calmRequests) // these forgive nothing in advance
+		for range convincing + 1 {
+			if r.state == capped {
+				r.missOnce()
+			}
+			r.serveTurns(between)
+		}
+		equal(t, "state", r.state, want)
+	}
+}
+
+func TestRefusalsAtTheCapDoNotEndIt(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	r.burst(5)
+	for range 2 * convincing {
+		r.refuse(r.turn())
+	}
+	equal(t, "state", r.state, capped)
+}
+
+func TestNoCapExplainsQuickAnswers(t *testing.T) {
+	r, five := full()
+	r.servesIn = 2 * ms
+	r.serve(five...)
+	equal(t, "state", r.state, paced)
+}
+
+func TestNoCapExplainsARefusalWithNothingInFlight(t *testing.T) {
+	r := newRig(Throttled)
+	r.refuse(r.burst(20)...)
+	equal(t, "state", r.state, paced)
+}
+
+func TestSmoothingStartsAtTheFirstSampleAndIsNeverZero(t *testing.T) {
+	equal(t, "first", smooth(0, 8*ms), 8*ms)
+	equal(t, "second", smooth(8*ms, 4*ms), 7*ms)
+	equal(t, "instant", smooth(0, 0), time.Microsecond)
+}
+
+func TestAnyEventsGiveAFinitePositiveGap(t *testing.T) {
+	spans := []time.Duration{0, 0, 1, ms, 30 * ms, time.Second, time.Minute, time.Hour}
+	for seed := range uint64(500) {
+		random, r := rand.New(rand.NewPCG(seed, 0)), newRig(Throttled)
+		span := func() time.Duration { return spans[random.Uint64N(1+seed%uint64(len(spans)))] }
+		refusedShare := random.Float64()
+		var flying []ticket
+		for step := range 400 {
+			r.servesIn, r.refusesIn, r.delay, r.kind = span(), span()/10, span(), Throttled-Kind(random.Uint64N(1+seed%2))
+			switch event := random.IntN(20); {
+			case event == 0:
+				r.sleep(span())
+				r.shed = true
+			case event == 1 && seed%5 == 0:
+				r.ramp()
+			case event < 4, event < 10 && r.wait() > time.Hour:
+				flying = append(flying, ticket{sent: r.send().sent, forced: true})
+			case event < 10:
+				flying = append(flying, r.turn())
+			case len(flying) > 0:
+				i := random.IntN(len(flying))
+				if random.Float64() < refusedShare {
+					r.refuse(flying[i])
+				} else {
+					r.serve(flying[i])
+				}
+				flying = append(flying[:i], flying[i+1:]...)
+			}
+			sane := r.level() > 0 && r.level() < math.Inf(1) && r.gap() >= 0 && r.gap() < clock.Forever && r.opens() < clock.Never
+			if r.state != free && !sane {
+				t.Fatalf("seed %d, step %d: level %v, gap %v in %+v", seed, step, r.level(), r.gap(), r.controller)
+			}
+		}
+	}
+}

@@ -1,0 +1,600 @@
+package pace
+
+import (
+	"context"
+	"errors"
+	"math"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/limit"
+)
+
+// An admission is a call that is waiting in a goroutine of its own.
+type admission struct {
+	done   chan struct{}
+	waited time.Duration
+	err    error
+}
+
+// start returns once the call has been admitted, or turned away, or is waiting.
+func (p client) start(ctx context.Context, c *Call) *admission {
+	a, began := &admission{done: make(chan struct{})}, time.Now()
+	go func() {
+		defer close(a.done)
+		a.err = p.admit(ctx, c)
+		a.waited = time.Since(began)
+	}()
+	synctest.Wait()
+	return a
+}
+
+func (a *admission) ended() bool {
+	synctest.Wait()
+	select {
+	case <-a.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (a *admission) want(t *testing.T, what string, wait time.Duration, err error) {
+	t.Helper()
+	<-a.done
+	if !errors.Is(a.err, err) && (!errors.Is(err, errGaveUp) || !gaveUp(a.err)) {
+		t.Errorf("%s: got error %v, want %v", what, a.err, err)
+	}
+	near(t, what+": wait", a.waited, wait)
+}
+
+// errGaveUp stands for the errors with which a Pacer ends a call's retries.
+var errGaveUp = errors.New("no more retries")
+
+func gaveUp(err error) bool {
+	return err != nil && !errors.Is(err, ErrOverloaded) && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled)
+}
+
+func within(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// spendBudget has one call to the path fail until it has used all the retries.
+func (p client) spendBudget(path string) {
+	c := get(path)
+	p.try(c, failed)
+	for range reserve {
+		p.send(c)
+		c.Done(&failed)
+	}
+}
+
+func TestCallsGoInOrderAtThePace(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		first, second := p.start(t.Context(), get("/a")), p.start(t.Context(), get("/a"))
+		first.want(t, "first", limitGap, nil)
+		second.want(t, "second", 2*limitGap, nil)
+	})
+}
+
+func TestCancelledCallIsNotCountedAndLeavesItsTurn(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		ctx, cancel := context.WithCancel(t.Context())
+		c := get("/a")
+		first, second := p.start(ctx, c), p.start(t.Context(), get("/a"))
+		cancel()
+		first.want(t, "first", 0, context.Canceled)
+		equal(t, "in flight", c.shard.inFlight.Load(), 0)
+		second.want(t, "second", limitGap, nil)
+	})
+}
+
+func TestSpentAllowanceHoldsCallsUnlessRefusalsHaveSetAPace(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(0, time.Minute))
+		near(t, "with no refusals", p.send(get("/a")), time.Minute)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.try(get("/a"), left(0, time.Minute))
+		equal(t, "paced, it waits less than a second", p.send(get("/a")) < time.Second, true)
+	})
+}
+
+func TestWhichRetriesPayTheBudget(t *testing.T) {
+	for name, tc := range map[string]struct {
+		last     Kind
+		refusals Outcome
+		n        int
+		pays     bool
+	}{
+		"of a failure":               {Failed, busy, 20, true},
+		"of a 429":                   {Throttled, served, 0, false},
+		"of a 503":                   {Busy, served, 0, true},
+		"of a 503 that is not paced": {Busy, busy, 1, true},
+		"of a 503 that is":           {Busy, busy, 20, false},
+		"of a 503 beside 429s":       {Busy, throttled, 20, true},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.answer(served, p.wave("/a", 50)...)
+			refused := p.wave("/a", tc.n)
+			p.spendBudget("/a")
+			for _, c := range refused {
+				c.Done(&tc.refusals)
+			}
+			p.scope(get("/a"), faults).health.spent = reserve // 429s have earned some back
+			equal(t, name, p.send(get("/a").after(tc.last)) > shortestProbe/2, tc.pays)
+		})
+	}
+}
+
+func TestRetriesThatWaitForTheBudgetGoOnceTheir503sProveALimit(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(served, p.wave("/a", 50)...)
+		refused := p.wave("/a", 20)
+		p.spendBudget("/a")
+		p.start(t.Context(), get("/a").after(Busy))
+		second := p.start(t.Context(), get("/a").after(Busy))
+		p.answer(busy, refused...)
+		p.scope(get("/a"), faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
+		time.Sleep(shortestProbe + 10*ms)
+		equal(t, "they need no probe", second.ended(), true)
+	})
+}
+
+func TestSuccessLetsAWaitingRetryGo(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.spendBudget("/a")
+		retry := p.start(t.Context(), get("/a").after(Failed))
+		p.try(get("/a"), served)
+		retry.want(t, "retry", ms, nil)
+	})
+}
+
+func TestHowLongARetryWaitsForTheBudget(t *testing.T) {
+	for name, tc := range map[string]struct {
+		change           func(client, *Call)
+		deadline, waited time.Duration
+	}{
+		"its longest backoff":     {func(client, *Call) {}, time.Hour, 2 * time.Second},
+		"less what it has waited": {func(_ client, c *Call) { c.waited = time.Second }, time.Hour, time.Second},
+		"half its deadline":       {func(client, *Call) {}, time.Second, 500 * ms},
+		"its MaxWait":             {func(_ client, c *Call) { c.MaxWait = time.Second }, time.Hour, time.Second},
+		"with no end of retries":  {func(_ client, c *Call) { c.Retries = math.MaxInt }, time.Hour, 30 * time.Minute},
+		"a 503 in an outage":      {func(_ client, c *Call) { c.last = Busy }, time.Hour, 2 * time.Second},
+		"a failure while serving": {func(p client, _ *Call) { p.try(get("/b"), served) }, time.Hour, 2 * time.Second},
+		"a 503 while serving":     {func(p client, c *Call) { p.try(get("/b"), served); c.last = Busy }, time.Hour, busyGrace},
+		"a 503 with long backoff": {func(p client, c *Call) { p.try(get("/b"), served); c.last, c.MaxBackoff = Busy, time.Minute }, time.Hour, time.Minute},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.spendBudget("/a")
+			c := get("/a").after(Failed)
+			p.scope(c, faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
+			tc.change(p, c)
+			p.start(within(t, tc.deadline), c).want(t, name, tc.waited, errGaveUp)
+		})
+	}
+}
+
+func TestMaxWaitSendsOnlyProbesToAServiceThatIsDown(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(failed, p.wave("/a", reserve)...)
+		equal(t, "with no MaxWait", p.send(get("/a")), 0)
+		err := p.admit(t.Context(), get("/a").withMaxWait(time.Hour))
+		equal(t, "error", err.Error(), "retry: overloaded: the call would be held for 250ms, past MaxWait")
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the next", 0, ErrOverloaded)
+	})
+}
+
+func TestProbeGoesToAnotherRequestThanTheLastIfThereIsOne(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		for id := range 2 * reserve {
+			p.try(item(id), failed)
+		}
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the first probe", 0, nil)
+		time.Sleep(shortestProbe)
+		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the same request", 0, ErrOverloaded)
+		p.start(t.Context(), item(1).withMaxWait(ms)).want(t, "another", 0, nil)
+	})
+}
+
+func TestCallWithFarMoreTimeThanTheLastProbeIsAProbeToo(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(failed, p.wave("/a", reserve)...)
+		time.Sleep(shortestProbe)
+		p.start(within(t, time.Second), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
+		p.start(within(t, 2*time.Second), get("/a").withMaxWait(ms)).want(t, "a little more", 0, ErrOverloaded)
+		p.start(within(t, 3*time.Second), get("/a").withMaxWait(ms)).want(t, "far more", 0, nil)
+	})
+}
+
+func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		first := p.start(t.Context(), get("/a").withMaxWait(150*ms))
+		var wait Overloaded
+		errors.As(p.admit(t.Context(), get("/a").withMaxWait(150*ms)), &wait)
+		near(t, "the wait that it was spared", time.Duration(wait), 2*limitGap)
+		first.want(t, "first", limitGap, nil)
+	})
+}
+
+func TestTurnThatAShedCallMissedIsPartlyMadeUp(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "shed", 0, ErrOverloaded)
+		time.Sleep(2 * limitGap)
+		p.send(get("/a"))
+		equal(t, "the next waits about half a gap", p.send(get("/a")) < limitGap*2/3, true)
+	})
+}
+
+func TestMaxWaitCoversAllOfACallsAttempts(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		c := get("/a").withMaxWait(150 * ms)
+		p.try(c, served)
+		p.start(t.Context(), c).want(t, "a second wait", 0, ErrOverloaded)
+		time.Sleep(time.Second)
+		c.waited = time.Hour
+		p.start(t.Context(), c).want(t, "no wait at all", 0, nil)
+	})
+}
+
+func TestMaxWaitEndsAWaitThatGrew(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		maxWait := p.scope(get("/a"), limits).opens().Sub(clock.Now()) + ms
+		p.start(t.Context(), get("/a"))
+		p.start(t.Context(), get("/a").withMaxWait(maxWait)).want(t, "behind another", maxWait, ErrOverloaded)
+	})
+}
+
+func TestPaceOnWeakEvidenceLetsGoRatherThanShed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		time.Sleep(time.Second)
+		p.try(get("/a"), served)
+		time.Sleep(time.Second)
+		p.answer(throttled, p.wave("/a", convincing+1)...)
+		waiting := p.start(t.Context(), get("/a"))
+		equal(t, "a patient call waits", waiting.ended(), false)
+		impatient := get("/a").withMaxWait(ms)
+		p.start(t.Context(), impatient).want(t, "impatient", 0, nil)
+		waiting.want(t, "patient", 0, nil)
+		equal(t, "in flight", p.scope(impatient, limits).controller.inFlight, 2)
+	})
+}
+
+func TestAttemptWithNoTimeToWaitGoesAtOnce(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.start(within(t, 50*ms), get("/a")).want(t, "a near deadline", 0, nil)
+	})
+	for name, slow := range map[string]func(*controller){
+		"slow answers":  func(k *controller) { k.answerTime = time.Second },
+		"slow refusals": func(k *controller) { k.refusalTime = time.Second },
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			slow(&p.scope(get("/a"), limits).controller)
+			p.start(within(t, 2*time.Second), get("/a")).want(t, name, 0, nil)
+		})
+	}
+}
+
+func TestAttemptWhoseTurnMovesGoesJustBeforeItsDeadline(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		probe := p.wave("/a", 1)
+		waiting := p.start(within(t, 130*ms), get("/a"))
+		p.answer(throttled, probe...)
+		waiting.want(t, "call", 128*ms, nil)
+	})
+}
+
+func TestRetryThatCannotWaitPaysOrFails(t *testing.T) {
+	retry := func(p client, leaveIn time.Duration) error {
+		c := get("/a").after(Throttled)
+		p.AdmitAtOnce(c)
+		return c.Admit(p.t.Context(), clock.Now().Add(leaveIn))
+	}
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		for range reserve {
+			equal(t, "within the budget", retry(p, ms), nil)
+		}
+		equal(t, "beyond it", retry(p, ms), limit.ErrDeadline)
+		p.start(within(t, ms), get("/a")).want(t, "a first attempt", 0, nil)
+		p.answer(served, p.wave("/a", 6)...)
+		equal(t, "after a few successes", retry(p, ms), nil)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		equal(t, "during a hold", retry(p, time.Second), limit.ErrDeadline)
+	})
+}
+
+func TestCallsThatCannotWaitCountAsQueuedForAWhile(t *testing.T) {
+	for name, tc := range map[string]struct {
+		calls int
+		pause time.Duration
+		waits bool
+	}{
+		"soon after many":  {100, 500 * ms, false},
+		"later":            {100, 1100 * ms, true},
+		"soon after a few": {11, 500 * ms, true},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			for range tc.calls {
+				p.start(within(t, time.Second), get("/a"))
+			}
+			p.start(within(t, ms), get("/a"))
+			time.Sleep(tc.pause)
+			p.start(t.Context(), get("/a")) // takes the turn, if one is free
+			equal(t, name, !p.start(within(t, time.Second), get("/a")).ended(), tc.waits)
+		})
+	}
+}
+
+func TestRetryMustLeaveByTheEarlierOfItsTwoLimits(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		c := get("/a").after(Throttled)
+		p.AdmitAtOnce(c)
+		equal(t, "error", c.Admit(within(t, time.Second), clock.Now().Add(time.Hour)), limit.ErrDeadline)
+	})
+}
+
+func TestAttemptWhoseTurnHasComeIsNotForcedByItsDeadline(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		time.Sleep(time.Second)
+		p.start(within(t, ms), get("/a")).want(t, "first", 0, nil)
+		near(t, "the next waits a gap", p.send(get("/a")), limitGap-timerSlack)
+	})
+}
+
+func TestHoldPastMaxHoldEndsRetriesAndTricklesFirstAttempts(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Hour)
+		p.start(t.Context(), get("/a").after(Throttled)).want(t, "a retry", 0, errGaveUp)
+		p.send(get("/a"))
+		near(t, "a first attempt", p.send(get("/a")), trickleGap)
+		var wait Overloaded
+		errors.As(p.admit(t.Context(), get("/a").withMaxWait(time.Second)), &wait)
+		near(t, "the wait that is reported", time.Duration(wait), time.Hour)
+		near(t, "a probe under MaxWait", p.send(get("/a").withMaxWait(time.Minute)), longestProbe)
+	})
+}
+
+func TestRetryThatIsWaitingEndsWhenTheScopeCloses(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(1, time.Minute))
+		last := p.wave("/a", 1)
+		retry := p.start(t.Context(), get("/a").after(Throttled))
+		p.scope(get("/a"), limits).countdown.end = clock.Now().Add(time.Hour)
+		p.answer(left(0, time.Hour), last...)
+		retry.want(t, "retry", ms, errGaveUp)
+	})
+}
+
+func TestCallDoesNotWaitOutAHoldBehindMorePatientOnes(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/a", time.Minute)
+		p.start(t.Context(), get("/a"))
+		c := get("/a")
+		c.MaxHold = time.Second
+		equal(t, "waits under a second", p.send(c) < time.Second, true)
+		time.Sleep(time.Second)
+		c = get("/a")
+		c.MaxHold = time.Second
+		p.start(within(t, 150*ms), c).want(t, "with a deadline", 148*ms, nil)
+	})
+}
+
+func TestScopeThatIsServedOrNotSlowedIsNotClosed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		time.Sleep(5 * time.Minute)
+		p.try(get("/a"), throttled)
+		p.start(t.Context(), get("/a").after(Throttled)).want(t, "two refusals far apart", 0, nil)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.try(get("/a"), served)
+		equal(t, "served again", p.admit(t.Context(), get("/a").after(Throttled)), nil)
+	})
+}
+
+func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		early, elsewhere := p.wave("/a", 1)[0], p.wave("/b", 1)[0]
+		p.limit("/a", throttled)
+		p.try(get("/a"), served)
+		k := &p.scope(get("/a"), limits).controller
+		accepted, inShard := k.meter.accepted, early.shard.accepted.Load()
+		equal(t, "another route", elsewhere.Leave(), true)
+		equal(t, "it counts as sent", elsewhere.ticket.sent, clock.Now())
+		equal(t, "leaves", early.Leave(), false)
+		equal(t, "admitted", early.Admitted(), false)
+		equal(t, "in flight", early.shard.inFlight.Load(), 1)
+		equal(t, "accepted in the shard", early.shard.accepted.Load(), inShard-1)
+		equal(t, "accepted", k.meter.accepted, accepted-1)
+	})
+}
+
+func TestLeaveTakesNothingOffAMeasureThatNeverCountedTheAttempt(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/items/0", throttled)
+		newcomer := p.wave("/items/1", 1)[0]
+		p.try(item(1), throttled)
+		p.try(item(1), throttled)
+		meter := &p.scope(item(0), limits).controller.meter
+		accepted := meter.accepted
+		equal(t, "leaves", newcomer.Leave(), false)
+		equal(t, "accepted", meter.accepted, accepted)
+	})
+}
+
+func TestLeaveTakesAnAttemptOffTheMeasureOnce(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(item(0), throttled)
+		c := p.wave("/items/0", 1)[0]
+		for id := 1; id < 6; id++ { // the trait opens, and the scope inherits what it had counted
+			p.try(item(id), throttled)
+		}
+		meter := &p.scope(c, limits).controller.meter
+		accepted := meter.accepted
+		equal(t, "leaves", c.Leave(), false)
+		equal(t, "accepted", meter.accepted, accepted-1)
+	})
+}
+
+func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		forced := get("/a")
+		equal(t, "error", p.admit(within(t, ms), forced), nil)
+		calls := p.wave("/a", 2)
+		p.refuseFor("/a", time.Second, throttled)
+		equal(t, "while refusals last", calls[0].Leave(), false)
+		equal(t, "one that cannot wait", forced.Leave(), true)
+		p.try(get("/a"), served)
+		equal(t, "once they have ended", calls[1].Leave(), true)
+	})
+}
+
+func TestLeaveLetsAttemptsGoTogetherUnlessThereIsARate(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		early := p.wave("/a", 1)[0]
+		p.try(get("/a"), throttled)
+		time.Sleep(time.Second)
+		equal(t, "not slowed", early.Leave(), true)
+	})
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		time.Sleep(time.Second)
+		p.answer(served, wave[:5]...)
+		calls := p.wave("/a", 2)
+		time.Sleep(time.Second)
+		equal(t, "under a cap", calls[0].Leave() && calls[1].Leave(), true)
+	})
+}
+
+func TestLeaveSendsBackDuringAHoldUnlessThatIsTooLong(t *testing.T) {
+	for hold, want := range map[time.Duration]bool{time.Minute: false, time.Hour: true} {
+		withClient(t, func(t *testing.T, p client) {
+			c := p.wave("/a", 1)[0]
+			p.try(get("/a"), left(0, hold))
+			time.Sleep(time.Second)
+			equal(t, "leaves", c.Leave(), want)
+		})
+	}
+}
+
+func TestLeaveLetsAProbeGoThatNoRefusalHasOvertaken(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.refuseFor("/a", time.Second, throttled)
+		probe := p.wave("/a", 1)[0]
+		time.Sleep(time.Second)
+		equal(t, "leaves", probe.Leave(), true)
+	})
+}
+
+func TestLeaveLetsAnotherQueueDrain(t *testing.T) {
+	for name, tc := range map[string]struct{ elsewhere, nextWaits time.Duration }{
+		"a long wait elsewhere": {2 * limitGap, limitGap},
+		"a short one":           {limitGap / 2, limitGap / 2},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			c := p.wave("/a", 1)[0]
+			time.Sleep(tc.elsewhere)
+			equal(t, name+": leaves", c.Leave(), true)
+			near(t, name, p.send(get("/a")), tc.nextWaits)
+		})
+	}
+}
+
+func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
+	for name, tc := range map[string]struct{ backoff, delay, want time.Duration }{
+		"a window":            {time.Second, 0, longestWindow},
+		"long backoffs":       {time.Minute, 0, 3 * time.Minute},
+		"long delays":         {time.Second, time.Minute, 3 * time.Minute},
+		"delays past MaxHold": {time.Second, time.Hour, 6 * time.Minute},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			began, c := time.Now(), get("/a")
+			c.MaxBackoff = tc.backoff
+			for time.Since(began) < time.Hour && p.admit(t.Context(), c) == nil {
+				p.answer(throttled, c)
+				c.lastDelay = tc.delay
+			}
+			if got := time.Since(began); got < tc.want || got > tc.want+longestProbe+time.Second {
+				t.Errorf("%s: retries ended after %v, want %v", name, got, tc.want)
+			}
+		})
+	}
+}
+
+// refusedTwice makes the call one that keeps being refused.
+func (c *Call) refusedTwice() *Call { c.attempts, c.last = 2, Throttled; return c }
+
+func TestCallThatKeepsBeingRefusedWaitsWhateverItsTraits(t *testing.T) {
+	failedTwice := item(99).refusedTwice()
+	failedTwice.last = Failed
+	for name, tc := range map[string]struct {
+		call  *Call
+		waits bool
+	}{
+		"refused twice": {item(99).refusedTwice(), true},
+		"refused once":  {item(99).after(Throttled), false},
+		"failed twice":  {failedTwice, false},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/items/0", throttled)
+			p.try(item(1), throttled)
+			equal(t, name, p.send(tc.call) > 0, tc.waits)
+		})
+	}
+}
+
+func TestCallThatKeepsBeingRefusedGoesJustAfterAnothersAnswer(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		equal(t, "with nothing in flight", p.send(get("/a").refusedTwice()), 0)
+		others := p.wave("/b", 2)
+		equal(t, "refused only once", p.send(get("/a").after(Throttled)), 0)
+		starved := p.start(t.Context(), get("/a").refusedTwice())
+		time.Sleep(time.Second)
+		p.answer(served, others[0])
+		starved.want(t, "after an answer", time.Second, nil)
+		time.Sleep(time.Second)
+		near(t, "when none comes", p.send(get("/a").refusedTwice()), longestProbe/2)
+	})
+}
+
+func TestCallThatKeepsBeingRefusedNeedsOnlyItsTurnInAPaceThatMoves(t *testing.T) {
+	for last, moves := range map[Kind]bool{Served: true, Throttled: false} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			p.wave("/b", 1)
+			p.try(get("/a"), served)
+			p.try(get("/a"), Outcome{Kind: last})
+			equal(t, "goes soon", p.send(get("/a").refusedTwice()) < time.Second, moves)
+		})
+	}
+}
