@@ -634,3 +634,42 @@ func TestAnyEventsGiveAFinitePositiveGap(t *testing.T) {
 		}
 	}
 }
+
+func TestPauseBeforeAProbeCountsAsPartOfTheWindow(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.refuse(r.turn())
+	r.now = at(20)
+	r.serveTurns(1)
+	near(t, "rate", r.level(), 5*(1-margin))
+}
+
+func TestCallsDoNotAllFollowTheFirstAfterNothingWasAccepted(t *testing.T) {
+	r := newRig(Throttled)
+	r.sleep(time.Second)
+	r.refuse(r.burst(20)...)
+	r.turn()
+	about(t, "wait", r.wait(), time.Second)
+}
+
+func TestRampNeedsNoRefusalSinceCountingBegan(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.meter = *newMeter() // as when a trait opens
+	r.ramp()
+	r.turn()
+	equal(t, "waits little", r.wait() <= shortestProbe, true)
+}
+
+func TestNoCapIsTriedIfAnswersAreKnownToBeQuick(t *testing.T) {
+	r := newRig(Throttled)
+	r.serveTurns(10)
+	r.refuse(r.burst(25)[5:]...)
+	equal(t, "state", r.state, paced)
+}
+
+func TestRunOf429sBlocksEvenOnLittleEvidence(t *testing.T) {
+	r := settled(Throttled)
+	r.evidence.credit = 1
+	r.refuse(r.turn())
+	r.refuse(r.turn())
+	equal(t, "state", r.state, blocked)
+}

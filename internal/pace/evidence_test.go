@@ -141,3 +141,27 @@ func TestBurstWithinUsualNoiseIsWeakEvidence(t *testing.T) {
 	e.sendFast(5*convincing, 1)
 	equal(t, "weak", e.weak(), true)
 }
+
+func TestSlowedSuccessNeverCountsAgainstALimit(t *testing.T) {
+	var e evidence
+	e.sendFast(convincing+1, 1)
+	e.sendFast(2*memory, 3*memory) // the rest of a large first wave
+	equal(t, "survives", e.survives(memory, 2*memory), true)
+}
+
+func TestRunOfRefusalsDoesNotWeakenAProvedLimit(t *testing.T) {
+	e := flooded()
+	e.survives(calmRequests, 2*calmRequests)
+	e.survives(convincing+1, 1)
+	equal(t, "survives a bad stretch", e.survives(maxCredit, 2), true)
+}
+
+func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
+	var e evidence
+	for opened := false; !opened; opened = e.opensTrial(false) {
+		e.served(false, false)
+		e.refused(false, false, false)
+	}
+	e.refused(true, false, false)
+	equal(t, "survives", e.credit >= 0, true)
+}

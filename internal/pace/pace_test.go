@@ -428,3 +428,29 @@ func TestHastyCallersDoNotOpenTheBreakerAtOnceOrForOthers(t *testing.T) {
 		equal(t, "after a second", p.reasons(), "[/a: failing]")
 	})
 }
+
+func TestLimitThatSays429EarnsIts503sNoGrace(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.try(get("/a"), served)
+		time.Sleep(2 * busyGrace)
+		equal(t, "excused", p.try(get("/a"), busy).Excused, false)
+	})
+}
+
+func TestRetryOfA503GoesAlthoughItsScopeHasBeenForgotten(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		c := get("/a")
+		p.try(c, busy)
+		time.Sleep(2 * forgetAfter)
+		p.try(get("/b"), throttled)
+		equal(t, "wait", p.send(c), 0)
+	})
+}
+
+func TestCapThatSays503HoldsBeforeTheFirstSlowAnswer(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.answer(busy, p.wave("/a", 5+reserve/2)[5:]...)
+		equal(t, "reasons", p.reasons(), "[/a: concurrency]")
+	})
+}

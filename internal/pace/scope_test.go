@@ -370,3 +370,25 @@ func TestFullShardDropsTheIdleScopeWhoseTroubleIsOldest(t *testing.T) {
 		}
 	})
 }
+
+func TestAttemptsThatEndedUnseenTakeNoRoomUnderACap(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		wave[0].shard.inFlight.Add(-4) // four ended without the lock, just as the scope was made
+		wave[0].Done(&Outcome{})
+		began := time.Now()
+		p.wave("/a", 5)
+		equal(t, "wait", time.Since(began), 0)
+	})
+}
+
+func TestCallThatKeepsBeingRefusedDoesNotShareAnothersFault(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.spendBudget("/items/0")
+		p.try(item(1), failed)
+		c := item(99).refusedTwice()
+		c.last = Busy
+		equal(t, "wait", p.send(c), 0)
+	})
+}

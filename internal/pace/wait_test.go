@@ -598,3 +598,98 @@ func TestCallThatKeepsBeingRefusedNeedsOnlyItsTurnInAPaceThatMoves(t *testing.T)
 		})
 	}
 }
+
+func TestCallThatKeepsBeingRefusedNeedsRoomAlthoughOthersAreServed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		p.try(get("/a"), served)
+		other := p.wave("/a", 1)
+		time.Sleep(time.Second)
+		starved := p.start(t.Context(), get("/a").refusedTwice())
+		p.answer(served, other...)
+		starved.want(t, "call", ms, nil)
+	})
+}
+
+func TestCallThatKeepsBeingRefusedStillWaitsOutAHold(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		end := p.hold("/a", time.Minute)
+		p.wave("/b", 1)
+		p.send(get("/a").refusedTwice())
+		equal(t, "it went early", time.Now().Before(end), false)
+	})
+}
+
+func TestRetriesOf503sPayTheBudgetUnderACapThatHasServedNothing(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(busy, wave[5:]...)
+		p.send(wave[5])
+		equal(t, "retries left", p.scope(wave[5], faults).health.retries(), reserve-1)
+	})
+}
+
+func TestLeaveDelaysNothingUnderACap(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...)
+		time.Sleep(time.Second)
+		p.answer(served, wave[:5]...)
+		c := p.wave("/a", 1)[0]
+		time.Sleep(time.Second)
+		c.Leave()
+		equal(t, "wait", p.send(get("/a")), 0)
+	})
+}
+
+func TestLeaveDoesNotShortenThePauseAfterARefusal(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		c := p.wave("/a", 1)[0]
+		p.answer(served, p.wave("/a", leastSample)...)
+		p.try(get("/a"), throttled)
+		opens := p.scope(c, limits).opens()
+		equal(t, "leaves", c.Leave(), true)
+		equal(t, "opens", p.scope(c, limits).opens(), opens)
+	})
+}
+
+func TestLeaveLetsARetryGoThatCouldNotWait(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		c := get("/a").after(Throttled)
+		equal(t, "error", p.admit(within(t, ms), c), nil)
+		p.refuseFor("/a", time.Second, throttled)
+		equal(t, "leaves", c.Leave(), true)
+	})
+}
+
+func TestNearDeadlineDoesNotEndAPaceOnWeakEvidence(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), served)
+		time.Sleep(time.Second)
+		p.answer(throttled, p.wave("/a", convincing+1)...)
+		p.start(within(t, ms), get("/a")).want(t, "call", 0, nil)
+		equal(t, "reasons", p.reasons(), "[/a: rate]")
+	})
+}
+
+func TestMaxWaitShedsWhileAnAllowanceIsSpent(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(0, time.Minute))
+		p.start(t.Context(), get("/a").withMaxWait(time.Second)).want(t, "call", 0, ErrOverloaded)
+	})
+}
+
+func TestCallWhoseWaitGrewPastMaxWaitIsToldTheNewWait(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		probe, maxWait := p.wave("/a", 1), limitGap+ms
+		waiting := p.start(t.Context(), get("/a").withMaxWait(maxWait))
+		p.answer(throttled, probe...)
+		waiting.want(t, "call", maxWait, ErrOverloaded)
+		var wait Overloaded
+		errors.As(waiting.err, &wait)
+		equal(t, "it is over MaxWait", time.Duration(wait) > maxWait, true)
+	})
+}
