@@ -21,21 +21,17 @@ type result struct {
 // send makes the attempt that was admitted. Its result becomes the latest.
 func (c *call) send(ctx context.Context) {
 	c.retrier.begin()
-	plain := c.plain.Has(c.req.URL.Host)
+	plain := c.plain.Has(c.req.URL)
 	if plain && c.needsNoGuard() {
 		c.latest.paid, c.pass.paid = c.pass.paid, nil
 		c.latest.Send(c.base, c.req)
 	} else {
 		c.sendGuarded(ctx)
 	}
-	resp := c.latest.Resp
-	if resp == nil {
-		return
+	if nowPlain := c.latest.Plain(); nowPlain != plain {
+		c.plain.Set(c.req.URL, nowPlain)
 	}
-	if nowPlain := !c.latest.Delegated && !wire.NeedsWatch(resp); nowPlain != plain {
-		c.plain.Set(c.req.URL.Host, nowPlain)
-	}
-	if resp.Request != c.req {
+	if resp := c.latest.Resp; resp != nil && resp.Request != c.req {
 		c.adopt(resp)
 	}
 }
@@ -47,7 +43,7 @@ func (c *call) adopt(resp *http.Response) {
 	c.latest.InnerDecided = c.latest.InnerDecided || inner.retried
 	if sent := resp.Request; sent == nil || sent.URL == c.req.URL {
 		resp.Request = c.req
-	} else { // the inner transport's own, but not with a context that ends with the body
+	} else { // keep the inner transport's changes, but not its context, which ends with the body
 		resp.Request = sent.WithContext(c.req.Context())
 	}
 	if inner.gaveUp != nil {
@@ -85,7 +81,7 @@ func (c *call) newAttempt(ctx context.Context) *attempt {
 	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.
 	oursToRepeat := (method == http.MethodPut || method == http.MethodDelete) && !hasIdempotencyKey(c.req)
 	o := wire.Options{
-		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, ReadOnly: onlyReads(method), Plain: c.plain.Has(c.req.URL.Host),
+		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, ReadOnly: onlyReads(method), Plain: c.plain.Has(c.req.URL),
 		Racing: c.hedges(), Timeout: c.AttemptTimeout, Stall: c.stall,
 	}
 	if p := &a.pass; p.holdsPlace() {

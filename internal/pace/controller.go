@@ -31,7 +31,7 @@ type controller struct {
 	inFlight                int
 	refusalTime, answerTime time.Duration // how long a refusal, and any other answer, takes to come back
 	throttles               bool          // the latest refusal was Throttled, and not merely Busy
-	reopened                bool          // a slowed attempt has been served, so the refusals are known to end
+	reopened                bool          // an attempt has been served since the first trial, so the refusals are known to end
 	shed                    bool          // a call has been turned away since lastSent
 
 	slowedAt, lastSent, next clock.Instant // next is the earliest for another attempt
@@ -41,8 +41,9 @@ type controller struct {
 	calm        float64       // the length of the calm period, in seconds
 	climbed     time.Duration // for which attempts have waited since base was set
 	refusedRate float64       // the level at which the latest refusals began
-	cost        time.Duration // for which those stopped work, or asked to
-	misses      float64       // refusals that the cap should have prevented; one is forgiven in each calm
+	closedFor   time.Duration // how long those lasted, if the state was blocked
+	delay       time.Duration // that the last of them asked for
+	misses      float64       // refusals that the cap should have prevented; they fade with successes
 
 	refusingSince, lastRefused clock.Instant // the first refusal since the last success, or zero; and the latest
 	toldUntil, toldAt          clock.Instant // when the server says that it will accept again, and when it first said so
@@ -51,25 +52,25 @@ type controller struct {
 
 const (
 	// The level starts this far under the measure, and is back at it after a calm period.
-	// It is a fifth higher after three, and five times as high after five.
+	// It is a fifth higher after three.
 	margin = 0.02
 	// A calm period lasts for at most this many requests. Its one climb then costs 1 or 2%.
-	calmRequests = 50
+	calmRequests = 60
 	// A measure earns a calm this many times as long as the run of successes that led to
 	// it. So one that rests on little, as under random refusals, is soon left behind.
-	calmGrowth = 2
+	calmGrowth = 3
 	// A calm period lasts at least this many times what the last refusal cost.
-	calmCosts = 4
-	// A climb ends above its own average, so the next starts this much of the way to its end.
-	lift = 0.45
-	// When blocked, the gap between probes is at most this share of the time blocked so far.
-	gapShare = 0.8
+	calmCosts = 2
 	// probeCost is how many requests' time a probe is worth. It shortens the gaps at a
 	// fast server, where finding the end of a window late would waste much.
 	probeCost = 12
 	// An attempt that has not been refused after this many times refusalTime was accepted.
 	// If answers take longer than that, it is worth trying a cap.
 	roundTrips = 3
+	// patientCalms is how many calm periods a climb may take before it hurries.
+	patientCalms = 3
+	// A cap climbs in whole steps, each far bigger than margin, so its calm is this much longer.
+	capCalms = 3
 	// Servers round their delays to whole seconds.
 	rounding = time.Second
 	// timerSlack is how late a timer may fire and have its lost time made up.
@@ -81,6 +82,11 @@ func (c *controller) level() float64 {
 	calms := c.climbed.Seconds() / c.calm
 	if c.state == capped {
 		return c.base + calms*calms
+	}
+	// By now the limit has probably been raised. Unless passing it shuts the server for
+	// long, the rest of the climb takes seconds.
+	if calms > patientCalms && c.closedFor < 2*rounding {
+		calms += (calms - patientCalms) * max(0, c.calm/patientCalms-1)
 	}
 	return c.base * min(math.Exp(margin*(math.Expm1(calms)/(math.E-1)-1)), math.MaxFloat32)
 }
@@ -108,15 +114,17 @@ func (c *controller) opens() clock.Instant {
 // it. The level climbs only while it is holding attempts back, and so being tested.
 func (c *controller) scheduled(waited time.Duration, now clock.Instant) {
 	slack := timerSlack
-	if c.shed { // that call was held back too, and the turn that it missed is not lost
+	// A call that was turned away did not wait, but it shows that the level is holding work
+	// back. Nobody was there to take its turn on time, so half of a late turn is made up.
+	if c.shed {
 		waited, slack = max(waited, 2*max(longestProbe, c.gap())), max(slack, c.gap()/2)
 	}
 	c.climbed += min(waited, now.Sub(c.lastSent))
 	switch last := c.meter.last(); {
 	case c.state == blocked: // if this probe is not refused in good time, the rest follow
-		last.to = now - 1 // the server was refusing until now, for all that is known
+		last.to = now - 1 // the spell may have lasted until just before this probe
 		if c.throttles {
-			c.cost = max(c.cost, c.lastRefused.Sub(last.from))
+			c.closedFor = c.lastRefused.Sub(last.from)
 		}
 		c.pace()
 		c.next = now.Add(max(roundTrips*c.refusalTime, min(c.gap(), longestProbe)))
@@ -136,19 +144,28 @@ func (c *controller) sent(now clock.Instant) {
 
 // pace starts a new climb from the rate that the meter reads.
 func (c *controller) pace() {
-	c.state, c.base, c.climbed = paced, c.meter.rate(c.refusalTime), 0
+	c.state, c.base = paced, c.meter.rate(c.refusalTime)
 	if !c.meter.last().repeated {
-		c.base *= math.Pow(max(1, c.refusedRate/c.base), lift)
+		// The meter reads the average of the last climb, much of which was under the limit. So
+		// the next starts midway to the rate that was refused, and at most twice as high.
+		c.base *= min(max(1, math.Sqrt(c.refusedRate/c.base)), 2)
 	}
+	c.startClimb(c.base)
+}
+
+// startClimb begins a calm period, for a level that sends this many requests a second.
+func (c *controller) startClimb(rate float64) {
+	// A slow level must not long outlive its cause, so the calm is short while the trouble is new.
+	run, longest := c.meter.lastRun(), max(c.lastRefused.Sub(c.slowedAt)*3/4, longestProbe/2)
+	earned := min(min(calmGrowth*run, calmRequests)/rate, longest.Seconds())
 	// The dearer a refusal is, the rarer it should be. That also makes the calm outlast a
 	// window, which shows only at its end whether a rate is too high. But a measure that
 	// rests on a short run earns no such trust.
-	run, cost := c.meter.lastRun(), c.refusalTime
-	if run >= leastSample/2 {
-		cost = max(cost, c.cost)
+	cost := c.refusalTime
+	if run >= leastSample/3 {
+		cost = max(cost, c.closedFor, min(c.delay, longest/4))
 	}
-	earned := min(calmGrowth*run, calmRequests) / c.base
-	c.calm = min(max(earned, calmCosts*cost.Seconds()), longestWindow.Seconds()) // or a lifted limit would be left late
+	c.calm, c.climbed = min(max(earned, calmCosts*cost.Seconds()), longestWindow.Seconds()), 0
 }
 
 // ramp climbs in a few round trips, because what was measured may no longer hold. Unlike
@@ -178,7 +195,7 @@ func (c *controller) slowed(t ticket) bool { return c.state != free && t.sent > 
 func (c *controller) accepted(t ticket, now clock.Instant) {
 	c.answerTime, c.misses = smooth(c.answerTime, now.Sub(t.sent)), max(0, c.misses-1.0/calmRequests)
 	c.evidence.served(c.slowed(t), t.forced)
-	c.reopened = c.reopened || c.slowed(t)
+	c.reopened = c.reopened || c.slowedAt != 0 && t.sent > c.slowedAt
 	if c.state == capped && !c.capExplains() {
 		c.pace()
 	}
@@ -186,32 +203,39 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		return
 	}
 	c.refusingSince, c.toldUntil, c.heldUntil = 0, 0, 0
-	if c.evidence.credit < 0 {
+	switch outage := !c.throttles && now.Sub(c.meter.last().from) > busyGrace; {
+	case c.evidence.credit < 0:
 		c.dismiss()
-	} else if c.meter.incident(now) {
+	case outage || c.meter.incident(now):
 		c.ramp()
+	case c.state == blocked:
+		c.state, c.next = paced, now
 	}
 }
 
 // refused takes in a refusal, and the delay that it asked for, if any.
 func (c *controller) refused(t ticket, throttled bool, delay time.Duration, now clock.Instant) {
 	slowed := c.slowed(t)
-	if c.refusingSince == 0 && t.sent > c.meter.last().to { // it was sent after the last spell
+	// Refusals begin with an attempt that was sent after the last spell. Time in which
+	// nothing was sent does not count as part of them.
+	if c.refusingSince == 0 && t.sent > c.meter.last().to || now.Sub(c.lastRefused) > longestWindow {
 		c.refusingSince, c.refusedRate = now, 0
 		if c.state == paced {
 			c.refusedRate = c.level()
 		}
 	}
-	c.throttles, c.cost, c.lastRefused, c.refusalTime = throttled, delay, now, smooth(c.refusalTime, now.Sub(t.sent))
+	c.delay, c.closedFor = delay, 0
+	c.throttles, c.lastRefused, c.refusalTime = throttled, now, smooth(c.refusalTime, now.Sub(t.sent))
 	c.meter.refused(t.sent, now)
 	c.evidence.refused(slowed, t.forced, throttled)
-	if c.evidence.credit < 0 && !throttled { // a 429 has until the next success to prove a run
+	if c.evidence.credit < 0 && !throttled { // a 429 is judged at the next success, as this may be a shut window
 		c.dismiss()
 	}
 	if c.state == free {
-		if !c.evidence.opensTrial(throttled) {
+		if c.evidence.excess < byChance(throttled) {
 			return
 		}
+		c.evidence.startTrial(throttled)
 		c.state, c.slowedAt = capped, now
 	}
 	if c.state == capped {
@@ -219,13 +243,13 @@ func (c *controller) refused(t ticket, throttled bool, delay time.Duration, now 
 			c.misses++
 		}
 		if c.inFlight > 0 && c.capExplains() { // those that are still in flight filled the server
-			c.base, c.climbed, c.lastSent = float64(c.inFlight), 0, now
-			c.calm = calmRequests * max(c.answerTime, roundTrips*c.refusalTime).Seconds() / c.base
+			c.base, c.lastSent = float64(c.inFlight), now
+			c.startClimb(c.base / max(c.answerTime, c.refusalTime).Seconds() / capCalms)
 			return
 		}
 	}
 	c.pace()
-	c.next = now.Add(min(c.gap()*3/2, longestProbe))
+	c.next = now.Add(min(2*c.gap(), longestProbe))
 	if !slowed { // the rest of the first wave is still to come back, and will change the measure
 		c.next = max(c.next, now.Add(c.refusalTime))
 	}
@@ -255,10 +279,10 @@ func (c *controller) patience() time.Duration {
 	return longestWindow
 }
 
-// block sets when to probe a server that is shut.
+// block sets when to probe a server that is shut. The gaps double, or grow more slowly.
 func (c *controller) block(delay time.Duration, now clock.Instant) {
 	blockedFor := now.Sub(c.meter.last().from).Seconds()
-	gap := clock.Seconds(min(gapShare*blockedFor, math.Sqrt(probeCost*blockedFor/c.base)))
+	gap := clock.Seconds(min(blockedFor, math.Sqrt(probeCost*blockedFor/c.base)))
 	c.state, c.next = blocked, max(c.next, now.Add(min(gap, longestProbe)))
 	if delay == 0 || !c.throttles {
 		return

@@ -387,7 +387,7 @@ func TestProbesSpreadOutButLessAtAFastServer(t *testing.T) {
 		r.refuse(r.burst(1)...)
 		return r.wait()
 	}
-	about(t, "soon", wait(10, 500*ms), gapShare*500*ms)
+	about(t, "soon", wait(10, 500*ms), 500*ms)
 	equal(t, "longer later", wait(10, 5*time.Second) > wait(10, time.Second), true)
 	equal(t, "shorter at a fast server", wait(1000, 5*time.Second) < wait(10, 5*time.Second)/2, true)
 	equal(t, "no faster than the pace", wait(1, 0) >= time.Second, true)

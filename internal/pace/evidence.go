@@ -24,7 +24,7 @@ const (
 	// Refusing fewer than this share is no reason to slow the rest.
 	toleratedShare = 0.03
 	// No share above this is taken to be usual. It lets half be refused with no new trial.
-	mostNoise = 0.35
+	mostNoise = 0.3
 	// convincing is the excess of 429s at which a trial starts. It takes three times as many 503s.
 	convincing = 3
 	// Slowing down is worth it if it cuts the share refused to this part of what it was.
@@ -51,7 +51,7 @@ func (e *evidence) sentFast(refused float64) {
 	}
 	const keep = 1 - 1.0/memory
 	e.fast = tally{keep*e.fast.refused + refused, keep*e.fast.served + 1 - refused}
-	// Noise of a share p passes 2p-p² only by rare chance.
+	// Up to about twice the usual share is tolerated, since noise varies that much by chance.
 	e.excess = max(0, e.excess+refused-toleratedShare-e.noise*(2-e.noise))
 	e.noise = min(e.noise+(refused-e.noise)/memory, mostNoise)
 }
@@ -62,11 +62,14 @@ func (e *evidence) served(slowed, forced bool) {
 	if !slowed {
 		e.sentFast(0)
 	} else if !forced {
-		// The few refusals that started the trial are left out, since chance brings such a run
-		// sooner or later. The rest go stale, until a success pays only for its part of a climb.
-		// Otherwise noise that follows a burst of refusals would take the rate down for ever.
 		e.slowed.served++
-		e.credit = min(e.credit+min(helpful*e.fast.share(convincing), 1.0/calmRequests+convincing/e.slowed.served), maxCredit)
+		// A success earns more, the larger the share that was refused at full speed. The few
+		// refusals that started the trial are left out: chance brings such a run sooner or later.
+		earned := helpful * e.fast.share(convincing)
+		// That share is old news after a while. In the end successes earn only the one refusal
+		// that a climb costs, or noise after a burst of refusals would lower the rate for ever.
+		most := 1.0/calmRequests + convincing/e.slowed.served
+		e.credit = min(e.credit+min(earned, most), maxCredit)
 	}
 }
 
@@ -82,18 +85,16 @@ func (e *evidence) refused(slowed, forced, throttled bool) {
 	}
 	e.run++
 	if surplus := e.run - byChance(throttled); surplus > 0 { // noise seldom refuses so many in a row
-		e.credit = max(e.credit, min(surplus, maxCredit))
+		e.credit = max(e.credit, surplus)
 	}
 }
 
-// opensTrial reports whether enough have been refused to slow down, and if so sets the
-// credit. A 503 gets little, since it is so often noise.
-func (e *evidence) opensTrial(throttled bool) bool {
+// startTrial sets the credit for slowing down. A 503 gets little, since it is so often noise.
+func (e *evidence) startTrial(throttled bool) {
 	e.credit = 1
 	if throttled {
 		e.credit = maxCredit / 2
 	}
-	return e.excess >= byChance(throttled)
 }
 
 // onTrial reports whether it has yet to be shown that 503s are a limit.
@@ -107,5 +108,5 @@ func (e *evidence) weak() bool {
 
 // dismiss puts the refusals so far down to noise.
 func (e *evidence) dismiss() {
-	*e = evidence{fast: e.fast, noise: min(e.slowed.share(0), e.fast.share(0), mostNoise)}
+	*e = evidence{fast: e.fast, noise: min(e.slowed.share(0), e.fast.share(0))}
 }

@@ -8,7 +8,8 @@ func (e *evidence) sendFast(attempts, every int) (trials int) {
 	for i := 1; i <= attempts; i++ {
 		if i%every != 0 {
 			e.served(false, false)
-		} else if e.refused(false, false, true); e.opensTrial(true) {
+		} else if e.refused(false, false, true); e.excess >= byChance(true) {
+			e.startTrial(true)
 			trials++
 		}
 	}
@@ -158,7 +159,7 @@ func TestRunOfRefusalsDoesNotWeakenAProvedLimit(t *testing.T) {
 
 func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
 	var e evidence
-	for opened := false; !opened; opened = e.opensTrial(false) {
+	for opened := false; !opened; opened = e.excess >= byChance(false) {
 		e.served(false, false)
 		e.refused(false, false, false)
 	}

@@ -30,6 +30,8 @@ const (
 	// With no successes, a probe goes at this share of the time that the trouble has
 	// lasted. That is all that an outage costs.
 	probeShare = 0.125
+	// The breaker turns calls away meanwhile, so its probes need not be nearly so many.
+	breakerShare = 1
 	// These bound the gaps between probes. A failing service gets half the longest.
 	shortestProbe, longestProbe = 250 * time.Millisecond, 8 * time.Second
 )
@@ -48,7 +50,8 @@ func (h *health) failed(retry bool, allowed time.Duration, sent, now clock.Insta
 		h.failingSince, h.probedAt, h.allowed = now, now, allowed
 	}
 	h.failedAt = now
-	if !retry && (allowed == clock.Forever || h.failedCalls < reserve/3) { // haste alone proves nothing quickly
+	// Missed deadlines may be the callers' fault, so they count only towards the slower test in down.
+	if !retry && (allowed == clock.Forever || h.failedCalls < reserve/3) {
 		h.failedCalls++
 	}
 }
@@ -73,7 +76,7 @@ func (h *health) nextProbe(share float64) clock.Instant {
 // until the next. A call that has twice as long left as the last was allowed is a probe too,
 // since that one may only have given up too soon.
 func (h *health) probe(traits *trait.Values, left time.Duration, now clock.Instant) error {
-	wait := h.nextProbe(gapShare).Sub(now)
+	wait := h.nextProbe(breakerShare).Sub(now)
 	if h.probed == *traits { // other requests come first, since they may have recovered
 		wait += shortestProbe
 	}

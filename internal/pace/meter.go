@@ -31,7 +31,7 @@ const (
 	leastSample = 12
 	// A long spell is the closed part of a window. Its measure starts at an earlier spell
 	// that lasted at least this share as long, and not at a stray refusal in mid-window.
-	likeLength = 0.5
+	likeLength = 0.7
 )
 
 func (m *meter) last() *spell { return &m.spells[len(m.spells)-1] }
@@ -54,7 +54,7 @@ func (m *meter) refused(sent, now clock.Instant) {
 // the first and broke into steady traffic. A real limit will be met again.
 func (m *meter) incident(now clock.Instant) bool {
 	last := m.last()
-	brokeIn := len(m.spells) == 2 && last.repeated && last.from.Sub(m.spells[0].to) > 5*time.Second
+	brokeIn := len(m.spells) == 2 && last.from.Sub(m.spells[0].to) > 5*time.Second
 	return last.accepted <= 0 || now.Sub(last.from) > longestWindow*3/2 || brokeIn
 }
 

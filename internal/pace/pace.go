@@ -73,8 +73,9 @@ type Call struct {
 }
 
 type progress struct {
-	attempts          int           // that have ended
-	last              Kind          // of the latest
+	attempts          int  // that have ended
+	last              Kind // of the latest
+	lastSent          clock.Instant
 	lastDelay, waited time.Duration // that it was asked to wait; and in queues, in all
 }
 
@@ -138,9 +139,9 @@ func (p *Pacer) AdmitAtOnce(c *Call) bool {
 func (c *Call) Done(o *Outcome) (advice Advice) {
 	s := c.shard
 	warned := low(&o.Allowance, int(s.inFlight.Load())-1)
-	if o.Kind == Served {
+	if other := s.servedBy.Load() != c.service; o.Kind == Served && (other || int64(c.ticket.sent) > s.servedAt.Load()) {
 		s.servedAt.Store(int64(c.ticket.sent))
-		if s.servedBy.Load() != c.service { // a load costs less than a store
+		if other { // a store costs more than a load
 			s.servedBy.Store(c.service)
 		}
 	}
@@ -156,7 +157,7 @@ func (c *Call) Done(o *Outcome) (advice Advice) {
 	} else {
 		s.inFlight.Add(-1)
 	}
-	c.ticket, c.progress = ticket{}, progress{c.attempts + 1, o.Kind, o.Delay, c.waited}
+	c.ticket, c.progress = ticket{}, progress{c.attempts + 1, o.Kind, c.ticket.sent, o.Delay, c.waited}
 	return advice
 }
 
@@ -170,7 +171,6 @@ func (c *Call) learnFault(o *Outcome, now clock.Instant) {
 		sc.health.failed(c.attempts > 0, allowed, c.ticket.sent, now)
 	} else if sc != nil {
 		sc.health.served(earnedBySuccess+float64(min(c.attempts, 1)), c.ticket.sent) // a retry that works is refunded
-		sc.waiters.Wake()
 	}
 }
 
@@ -212,10 +212,10 @@ func (c *Call) learnLimit(o *Outcome, warned bool, now clock.Instant) (advice Ad
 		sc.countdown.announced(&o.Allowance, t.sent, sc.pattern.Width() == 0)
 		sc.health.served(earnedUnderLimit, t.sent)
 	}
-	if outage && k.state != capped { // that is the retry budget's job, unless answers are still to come
+	// An outage is the retry budget's job. But at first it may be a cap, whose answers are still to come.
+	if outage && (k.state != capped || now.Sub(k.refusingSince) > busyGrace) {
 		k.letGo()
 	}
-	sc.waiters.Wake()
 	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))
 	advice.Refills = sc.countdown.moving || o.Allowance.Refills
 	// Other processes are told to wait only if nothing at all is being served.

@@ -50,7 +50,7 @@ type shard struct {
 	watched         atomic.Bool // it has a scope
 	inFlight        atomic.Int64
 	accepted, since atomic.Int64  // the attempts that were sent and not refused, and from which instant
-	servedAt        atomic.Int64  // when the attempt that last succeeded was sent
+	servedAt        atomic.Int64  // when the latest attempt that succeeded was sent
 	servedBy        atomic.Uint64 // its service
 
 	mu     sync.Mutex // guards scopes, and all that is in them
@@ -67,9 +67,12 @@ const (
 // sent counts an attempt that is leaving now.
 func (s *shard) sent(c *Call, now clock.Instant) {
 	c.ticket.sent = now
-	if now.Sub(clock.Instant(s.since.Load())).Abs() > longestWindow {
+	if age := now.Sub(clock.Instant(s.since.Load())); age.Abs() > 2*longestWindow {
 		s.since.Store(int64(now))
 		s.accepted.Store(0)
+	} else if age > longestWindow { // the older half fades, so that steady traffic always has a past
+		s.since.Store(int64(now.Add(-age / 2)))
+		s.accepted.Store(s.accepted.Load() / 2)
 	}
 	s.accepted.Add(1)
 	s.inFlight.Add(1)
@@ -79,13 +82,12 @@ func (s *shard) sent(c *Call, now clock.Instant) {
 func (s *shard) release(c *Call, served bool, now clock.Instant) {
 	inFlight := int(s.inFlight.Add(-1)) // under the lock, or a new scope would count it out twice
 	for _, sc := range s.scopes {
+		sc.waiters.Wake() // they look once the lock is free, when the outcome has been learned
 		if served && sc.service == c.service {
 			sc.servedAt, sc.answeredAt = max(sc.servedAt, c.ticket.sent), now
-			sc.waiters.Wake()
 		}
 		if k := &sc.controller; sc.counts(c.ticket) || k.inFlight > inFlight { // some may have ended unseen
 			k.inFlight = max(0, min(k.inFlight-1, inFlight))
-			sc.waiters.Wake()
 		}
 	}
 	s.forget(func(sc *scope) bool { return sc.idle(now) })
@@ -196,7 +198,6 @@ func (c *Call) learner(about concern, trouble bool, bucket uint64, now clock.Ins
 		sc.troubledAt = max(sc.troubledAt, now)
 		if culprit := p.Troubled(c.traits(), c.attempts > 0); culprit != 0 {
 			k.letGo()
-			sc.requeue()
 			return c.add(&scope{concern: about, narrowed: true, pattern: p.Narrowed(c.traits(), culprit)}, now)
 		}
 	} else {

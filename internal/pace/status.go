@@ -47,7 +47,7 @@ func (sc *scope) status(now clock.Instant) Status {
 	case sc.idle(now):
 	case sc.concern == faults:
 		if sc.health.down(now) || sc.health.opens() != 0 {
-			status.Reason, status.Until = "failing", until(cmp.Or(sc.health.opens(), sc.health.nextProbe(gapShare)))
+			status.Reason, status.Until = "failing", until(cmp.Or(sc.health.opens(), sc.health.nextProbe(breakerShare)))
 		}
 	case c.state == free:
 		if sc.opens() > now {

@@ -59,7 +59,7 @@ func (c *Call) Admit(ctx context.Context, startBy clock.Instant) error {
 // the limit was known.
 func (c *Call) Leave() bool {
 	s, t, now := c.shard, c.ticket, clock.Now()
-	if s.watched.Load() && !t.forced && now.Sub(t.sent) > timerSlack {
+	if s.watched.Load() && !t.forced {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if sc := c.binding(limits); sc != nil {
@@ -160,7 +160,7 @@ func (w *waiter) awaitHealth(ctx context.Context) error {
 	if !inTime {
 		return errors.New("the retry budget is spent")
 	}
-	if sc != nil && w.paysBudget() {
+	if sc != nil {
 		sc.health.spend(w.now)
 	}
 	return nil
@@ -205,11 +205,16 @@ func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration) {
 	return sc.controller.lastSent.Add(trickleGap), trickleGap
 }
 
-// needsRoom reports whether a call that keeps being refused should wait for another's answer.
-// Under a cap that has not been found yet there is room only then, and new calls would take it.
+// needsRoom reports whether the call should wait for another's answer before it goes.
+//
+// A call that keeps being refused while others are served may be losing a race for a slot.
+// Each slot that an answer frees is taken at once by a new call, so the only time to try is
+// just after an answer. The call does not wait for one if that would hold up a queue that moves.
 func (w *waiter) needsRoom(sc *scope) bool {
-	moving := sc.controller.state == paced && sc.controller.refusingSince == 0
-	return w.keepsBeingRefused() && !moving && w.shard.inFlight.Load() > 0 && w.now.Sub(sc.answeredAt) > timerSlack
+	k := &sc.controller
+	moving := k.state == paced && k.refusingSince == 0 || k.state == free && sc.waiters.Len() > 1
+	outrun := w.keepsBeingRefused() && sc.answeredAt > w.lastSent && w.shard.inFlight.Load() > 0
+	return outrun && !moving && w.now.Sub(sc.answeredAt) > timerSlack
 }
 
 // awaitTurn waits for the learned pace. It decides on arrival whether the call can.
@@ -225,12 +230,15 @@ func (w *waiter) awaitTurn(ctx context.Context) error {
 	switch {
 	case turnAt > overloadedAt:
 	case max(turnAt, sc.backlogEnd) > latest:
-		// While calls come faster than the pace and cannot wait, they take what the
-		// server has, and waiting would gain the others nothing. So they count as queued.
+		// Calls that jump the queue use up what the server has, so a turn would gain the next
+		// call nothing. backlogEnd grows as if they had queued, which makes that one jump too.
 		sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
 	default:
 		if w.closed(sc) { // more patient calls may be ahead of it
 			latest = min(latest, turnAt.Add(gap))
+		}
+		if turnAt == w.now {
+			sc.waiters.Wake() // the first may be waiting for room, which must not hold this one up
 		}
 		sc, inTime = w.queue(ctx, limits, min(latest, overloadedAt), func(sc *scope) clock.Instant {
 			opens, _ = w.schedule(sc)

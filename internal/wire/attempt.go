@@ -24,7 +24,8 @@ type Result struct {
 	Resent                  bool // net/http sent it again, having had no answer to it
 	Delegated, InnerDecided bool // as in Attempt
 
-	body *Body // Resp's, once it has been wrapped
+	body        *Body // Resp's, once it has been wrapped
+	foreignBody bool  // an Attempt found that Resp's was middleware's own
 }
 
 // Send fills an empty Result by sending req as it is, with none of an [Attempt]'s guards.
@@ -125,6 +126,7 @@ func (a *Attempt) Send() (r Result) {
 	r.Unsent = resp == nil && err != nil && a.unsent(err)
 	r.Resent, r.Delegated, r.InnerDecided = a.watch.repeated.Load(), a.Delegated.Load(), a.InnerDecided.Load()
 	if r.Resp != nil {
+		r.foreignBody = foreign(r.Resp.Body)
 		r.wrap(a)
 	}
 	return r
@@ -133,7 +135,7 @@ func (a *Attempt) Send() (r Result) {
 // aborted returns the cause with which the attempt itself was aborted, or nil. That says more
 // than the inner transport's error, which may be only that the request was cancelled.
 func (a *Attempt) aborted() error {
-	if cause := context.Cause(a.request.Context()); a.parent.Err() == nil && cause != context.Canceled { //nolint:errorlint // end's own
+	if cause := context.Cause(a.request.Context()); a.parent.Err() == nil && cause != context.Canceled { //nolint:errorlint // the method end cancels with exactly this
 		return cause
 	}
 	return nil

@@ -11,6 +11,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"hash/maphash"
+	"io"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -31,31 +32,49 @@ var errTooMany1xx = errors.New("retry: too many informational responses")
 // It allows a day of 102 Processing, one every ten seconds.
 const max1xx = 10_000
 
-// PlainHosts remembers the hosts whose last response came by a plain way: through no
-// Transport further in, and over a protocol on which net/http resends only what is safe. It
-// is only a hint. A wrong one can cost a write a safe resend, or leave a read's resends to
-// net/http, but never allows an unsafe one. The zero value is ready, and safe for concurrent use.
+// PlainHosts remembers the hosts whose last attempt went by a plain way: see [Result.Plain].
+// It is only a hint, and never allows an unsafe resend. A wrong one can cost a write a safe
+// resend. It can also leave one read to net/http, which may resend it without bound, as it would
+// with no Transport. The zero value is ready, and safe for concurrent use.
 type PlainHosts struct{ hashes [256]atomic.Uint64 }
 
 var hostSeed = maphash.MakeSeed()
 
-// Has reports whether host is plain.
-func (p *PlainHosts) Has(host string) bool {
-	hash := maphash.String(hostSeed, host)
+// hostHash tells http from https by the scheme's length, since they may use different protocols.
+func hostHash(u *url.URL) uint64 { return maphash.String(hostSeed, u.Host) + uint64(len(u.Scheme)) }
+
+// Has reports whether u's host is plain.
+func (p *PlainHosts) Has(u *url.URL) bool {
+	hash := hostHash(u)
 	return p.hashes[uint8(hash)].Load() == hash
 }
 
-// Set records whether host is plain. It may forget another host.
-func (p *PlainHosts) Set(host string, plain bool) {
-	if hash := maphash.String(hostSeed, host); plain {
+// Set records whether u's host is plain. It may forget another host.
+func (p *PlainHosts) Set(u *url.URL, plain bool) {
+	if hash := hostHash(u); plain {
 		p.hashes[uint8(hash)].Store(hash)
 	} else {
 		p.hashes[uint8(hash)].CompareAndSwap(hash, 0)
 	}
 }
 
-// NeedsWatch reports whether resp came over a protocol on which even a read must be watched.
-func NeedsWatch(resp *http.Response) bool { return resendsAfterProtocolError && resp.ProtoMajor == 2 }
+// Plain reports whether the next read of the same host can do without an Attempt. That takes
+// a success that came through no Transport further in, over a protocol on which net/http
+// resends only what is safe, and with a body that closing is enough to abandon.
+func (r *Result) Plain() bool {
+	succeeded := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest
+	return succeeded && !r.Delegated && !r.foreignBody && (!resendsAfterProtocolError || r.Resp.ProtoMajor != 2)
+}
+
+// foreign reports whether body is middleware's own, whose Close may wait for a stalled Read.
+// The standard library's do not, and as their types are unexported only reflection can tell.
+func foreign(body io.ReadCloser) bool {
+	t := reflect.TypeOf(body)
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	return t.PkgPath() != "io" && !strings.HasPrefix(t.PkgPath(), "net/http")
+}
 
 // mayUseHTTP2 reports whether base may send req over HTTP/2 or later.
 func mayUseHTTP2(base http.RoundTripper, req *http.Request) bool {

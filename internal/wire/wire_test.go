@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"net/url"
 	"os"
 	"strconv"
 	"strings"
@@ -84,17 +85,21 @@ func TestOnlyAReadOfAPlainHostGoesUnwatched(t *testing.T) {
 
 func TestPlainHosts(t *testing.T) {
 	var hosts PlainHosts
-	if hosts.Has("") || hosts.Has("a.invalid") {
+	at := func(host string) *url.URL { return &url.URL{Scheme: "http", Host: host} }
+	if hosts.Has(at("")) || hosts.Has(at("a.invalid")) {
 		t.Error("an unknown host is plain")
 	}
-	hosts.Set("a.invalid", true)
+	hosts.Set(at("a.invalid"), true)
+	if hosts.Has(&url.URL{Scheme: "https", Host: "a.invalid"}) {
+		t.Error("https was taken for http")
+	}
 	for i := range 2000 { // some share its place in the table
-		other := strconv.Itoa(i)
-		if hosts.Set(other, false); hosts.Has(other) || !hosts.Has("a.invalid") {
+		other := at(strconv.Itoa(i))
+		if hosts.Set(other, false); hosts.Has(other) || !hosts.Has(at("a.invalid")) {
 			t.Fatalf("host %d was taken for another", i)
 		}
 	}
-	if hosts.Set("a.invalid", false); hosts.Has("a.invalid") {
+	if hosts.Set(at("a.invalid"), false); hosts.Has(at("a.invalid")) {
 		t.Error("a host stayed plain")
 	}
 }
