@@ -93,9 +93,10 @@ func (r *rig) refuseEvery(every, most int) (n int) {
 }
 
 // limited returns a rig whose server accepted this many a second for ten seconds, and
-// then refused a wave of twenty.
+// then refused a wave of twenty. It refused once at the start too, so this is no incident.
 func limited(kind Kind, rate int) *rig {
 	r := newRig(kind)
+	r.refuse(r.burst(1)...)
 	r.serve(r.burst(10 * rate)...)
 	r.now = at(10)
 	r.refuse(r.burst(20)...)
@@ -179,29 +180,59 @@ func TestPauseForTheFirstWaveIsNoShorterThanAGap(t *testing.T) {
 func TestRateClimbsEverFasterButStaysFinite(t *testing.T) {
 	r := limited(Throttled, 10)
 	var rise float64
-	for range 4 {
+	for range patientCalms + 1 {
 		before := r.level()
-		r.serveTurns(calmRequests)
+		r.climb(clock.Seconds(r.calm))
 		equal(t, "it rose by more than before", r.level()-before > rise, true)
 		rise = r.level() - before
 	}
-	r.scheduled(time.Hour, r.now.Add(time.Hour))
+	r.climb(time.Hour)
 	equal(t, "finite", math.IsInf(r.level(), 0), false)
 }
 
+// climb has an attempt wait this long for its turn.
+func (r *rig) climb(d time.Duration) {
+	r.now = r.lastSent.Add(d)
+	r.scheduled(d, r.now)
+	r.serve(r.send())
+}
+
+// age makes the trouble older by this much.
+func (r *rig) age(d time.Duration) { r.slowedAt = r.slowedAt.Add(-d) }
+
+func TestClimbHurriesAfterSomeCalmsUnlessARefusalShutsTheServer(t *testing.T) {
+	for closedFor, hurries := range map[time.Duration]bool{rounding: true, 2 * rounding: false} {
+		r := settled(Throttled)
+		r.calm, r.closedFor = longestWindow.Seconds(), closedFor
+		r.climb(patientCalms * longestWindow)
+		about(t, "rate until then", r.level(), 12)
+		r.climb(10 * time.Second)
+		equal(t, "ten seconds double it", r.level() > 24, hurries)
+	}
+}
+
+func TestHurryNeverSlowsAClimb(t *testing.T) {
+	short, usual := limited(Throttled, 10), limited(Throttled, 10)
+	short.calm, usual.calm = 1, patientCalms
+	short.climb(5 * time.Second)
+	usual.climb(5 * patientCalms * time.Second)
+	near(t, "rate after five calms", short.level(), usual.level())
+}
+
 func TestCalmFollowsTheLastRunAndTheCostOfARefusal(t *testing.T) {
-	const rate, gap = 10, 100 * ms
+	const rate, gap, few = 10, 100 * ms, leastSample/3 - 1
 	for name, tc := range map[string]struct {
 		run         int
 		delay, want time.Duration
 	}{
-		"a short run":                 {leastSample / 3, 0, calmGrowth * leastSample / 3 * gap},
+		"a short run":                 {leastSample / 2, 0, calmGrowth * leastSample / 2 * gap},
 		"a long run":                  {calmRequests, 0, calmRequests * gap},
 		"a dear refusal":              {calmRequests, 5 * time.Second, calmCosts * 5 * time.Second},
-		"a dear one after a few":      {leastSample / 3, 5 * time.Second, calmGrowth * leastSample / 3 * gap},
+		"a dear one after a few":      {few, 5 * time.Second, calmGrowth * few * gap},
 		"one that asks for very long": {calmRequests, time.Hour, longestWindow},
 	} {
 		r := limited(Throttled, rate)
+		r.age(time.Hour)
 		r.serveTurns(tc.run)
 		r.delay = tc.delay
 		r.refuse(r.turn())
@@ -209,12 +240,24 @@ func TestCalmFollowsTheLastRunAndTheCostOfARefusal(t *testing.T) {
 	}
 }
 
+func TestCalmIsShortWhileTheTroubleIsNew(t *testing.T) {
+	for _, delay := range []time.Duration{0, time.Hour} {
+		for age, want := range map[time.Duration]time.Duration{0: longestProbe / 2, 20 * time.Second: 15 * time.Second} {
+			r := limited(Throttled, 1)
+			r.age(age)
+			r.delay = delay
+			r.refuse(ticket{sent: r.send().sent - 1}) // one more of the same wave
+			near(t, "calm", clock.Seconds(r.calm), want)
+		}
+	}
+}
+
 func TestCalmOutlastsSlowRefusals(t *testing.T) {
 	r := newRig(Throttled)
-	r.refusesIn = 2 * time.Second
+	r.refusesIn = 4 * time.Second
 	r.serve(r.burst(1000)...)
 	r.refuse(r.burst(20)...)
-	equal(t, "long enough", r.timeToRegain() >= calmCosts*r.refusesIn, true)
+	equal(t, "long enough", r.calm >= calmCosts*r.refusesIn.Seconds(), true)
 }
 
 func TestWindowIsMeasuredToItsEndAndOutlastedByTheCalm(t *testing.T) {
@@ -230,6 +273,7 @@ func TestWindowIsMeasuredToItsEndAndOutlastedByTheCalm(t *testing.T) {
 
 func TestCalmAfterAShortSpellStillCoversTheDelayAskedFor(t *testing.T) {
 	r := settled(Throttled)
+	r.age(time.Hour)
 	r.delay = 5 * time.Second
 	r.refuse(r.turn())
 	r.refuse(r.turn())
@@ -533,18 +577,29 @@ func TestCapIsWhatIsInFlightWhenARefusalReturns(t *testing.T) {
 func TestCapRisesByOneAfterACalmAndFallsBackWhenThatIsRefused(t *testing.T) {
 	r, five := full()
 	r.serve(five...)
+	r.serveTurns(calmRequests)
+	r.age(time.Hour)
 	r.burst(5)
 	r.refuse(r.turn())
 	equal(t, "cap after a refusal", r.level(), 5)
-	near(t, "calm", r.wait(), calmRequests*r.servesIn/5)
+	calm := capCalms * calmRequests * r.servesIn / 5
+	near(t, "calm", r.wait(), calm)
 	r.turn()
 	near(t, "cap after a calm", r.level(), 6)
-	equal(t, "the next step comes sooner", r.wait() < calmRequests*r.servesIn/5/2, true)
+	equal(t, "the next step comes sooner", r.wait() < calm/2, true)
 }
 
 func TestCapHoldsForSomeRoundTripsBeforeAnyAnswer(t *testing.T) {
 	r, _ := full()
-	near(t, "wait", r.wait(), calmRequests*roundTrips*r.refusesIn/5)
+	near(t, "wait", r.wait(), capCalms*calmGrowth*r.refusesIn)
+}
+
+// What is in flight may be long polls, which take up no room at the server.
+func TestNewCapIsSoonTriedHoweverSlowTheAnswers(t *testing.T) {
+	r, five := full()
+	r.answerTime = time.Minute
+	r.refuse(five[0])
+	near(t, "wait", r.wait(), longestProbe/2)
 }
 
 // missOnce has the server refuse an attempt with only one other in flight, which is then served.
@@ -672,4 +727,40 @@ func TestRunOf429sBlocksEvenOnLittleEvidence(t *testing.T) {
 	r.refuse(r.turn())
 	r.refuse(r.turn())
 	equal(t, "state", r.state, blocked)
+}
+
+func TestNextClimbStartsAtMostTwiceAsHighAsTheMeasure(t *testing.T) {
+	r := settled(Throttled)
+	r.shed = true
+	r.sleep(20 * time.Second) // the level climbs far, with nothing to test it
+	r.refuse(r.turn())
+	near(t, "rate", r.level(), 2*r.meter.rate(ms)*(1-margin))
+}
+
+func TestFirstWaveThatBreaksIntoSteadyTrafficIsSoonLeftBehind(t *testing.T) {
+	r := newRig(Throttled)
+	r.serveTurns(100)
+	r.now = at(10)
+	r.refuse(r.burst(20)...)
+	r.serveTurns(100)
+	equal(t, "a hundred go in a second or two", r.now < at(12), true)
+}
+
+func TestPaceIsSoonLeftBehindAfterAnOutageButNotAfterAWindow(t *testing.T) {
+	for name, tc := range map[string]struct {
+		kind       Kind
+		refusedFor time.Duration
+		ramps      bool
+	}{
+		"503s for long":    {Busy, 2 * busyGrace, true},
+		"503s for a while": {Busy, busyGrace / 2, false},
+		"429s for long":    {Throttled, 2 * busyGrace, false},
+	} {
+		r := settled(tc.kind)
+		r.refuseFor(tc.refusedFor)
+		r.serveTurns(1)
+		began := r.now
+		r.serveTurns(100)
+		equal(t, name, r.now.Sub(began) < 2*time.Second, tc.ramps)
+	}
 }

@@ -163,6 +163,7 @@ func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
 		e.served(false, false)
 		e.refused(false, false, false)
 	}
+	e.startTrial(false)
 	e.refused(true, false, false)
 	equal(t, "survives", e.credit >= 0, true)
 }

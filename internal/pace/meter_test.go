@@ -103,7 +103,7 @@ func TestSpellsThatMayHaveBeenNoLimit(t *testing.T) {
 	}{
 		"nothing was accepted":      {false, 0, []float64{1}, 2, true},
 		"it broke into traffic":     {false, 10, []float64{30, 31}, 32, true},
-		"it was one refusal":        {false, 10, []float64{30}, 32, false},
+		"one wave broke in":         {false, 10, []float64{30}, 32, true},
 		"it came as traffic began":  {false, 10, []float64{1, 6}, 7, false},
 		"it was not the first":      {true, 10, []float64{30, 31}, 32, false},
 		"it outlasted every window": {true, 10, []float64{30, 31}, 300, true},

@@ -93,11 +93,11 @@ func (p client) wave(path string, n int) (calls []*Call) {
 	return calls
 }
 
-// limit has the path accept ten a second for five seconds, and then refuse a wave of twenty.
-// It returns a gap before the next turn.
+// limit has the path accept ten a second for four seconds, and then refuse a wave of twenty.
+// That is too soon to pass for an incident. It returns a gap before the next turn.
 func (p client) limit(path string, refusal Outcome) {
-	p.answer(served, p.wave(path, 50)...)
-	time.Sleep(5 * time.Second)
+	p.answer(served, p.wave(path, 40)...)
+	time.Sleep(4 * time.Second)
 	p.answer(refusal, p.wave(path, 20)...)
 	p.sleepUntilAGapIsLeft(get(path))
 }
@@ -452,5 +452,31 @@ func TestCapThatSays503HoldsBeforeTheFirstSlowAnswer(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.answer(busy, p.wave("/a", 5+reserve/2)[5:]...)
 		equal(t, "reasons", p.reasons(), "[/a: concurrency]")
+	})
+}
+
+func TestSlowSuccessDoesNotHideALaterOne(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		slow := p.wave("/a", 1)
+		time.Sleep(2 * busyGrace)
+		p.try(get("/a"), served)
+		p.answer(served, slow...)
+		equal(t, "excused", p.try(get("/a"), busy).Excused, true)
+	})
+}
+
+func TestSuccessOfACallThatCouldNotWaitEndsTheBlock(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.answer(served, p.wave("/a", 20)...)
+		p.refuseFor("/a", 3*time.Second, throttled)
+		forced := get("/a")
+		equal(t, "error", p.admit(within(t, ms), forced), nil)
+		p.answer(served, forced)
+		equal(t, "reasons", p.reasons(), "[/a: rate]")
+		equal(t, "the next call's wait", p.send(get("/a")), 0)
+		time.Sleep(5 * time.Minute)
+		p.try(get("/a"), served)
+		equal(t, "the pause does not count as refused", p.send(get("/a")) < time.Second, true)
 	})
 }

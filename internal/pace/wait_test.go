@@ -141,8 +141,8 @@ func TestRetriesThatWaitForTheBudgetGoOnceTheir503sProveALimit(t *testing.T) {
 		p.spendBudget("/a")
 		p.start(t.Context(), get("/a").after(Busy))
 		second := p.start(t.Context(), get("/a").after(Busy))
-		p.answer(busy, refused...)
 		p.scope(get("/a"), faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
+		p.answer(busy, refused...)
 		time.Sleep(shortestProbe + 10*ms)
 		equal(t, "they need no probe", second.ended(), true)
 	})
@@ -196,12 +196,13 @@ func TestMaxWaitSendsOnlyProbesToAServiceThatIsDown(t *testing.T) {
 
 func TestProbeGoesToAnotherRequestThanTheLastIfThereIsOne(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
+		began := time.Now()
 		for id := range 2 * reserve {
 			p.try(item(id), failed)
 		}
 		time.Sleep(shortestProbe)
 		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the first probe", 0, nil)
-		time.Sleep(shortestProbe)
+		time.Sleep(breakerShare * time.Since(began))
 		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the same request", 0, ErrOverloaded)
 		p.start(t.Context(), item(1).withMaxWait(ms)).want(t, "another", 0, nil)
 	})
@@ -578,6 +579,8 @@ func TestCallThatKeepsBeingRefusedGoesJustAfterAnothersAnswer(t *testing.T) {
 		equal(t, "with nothing in flight", p.send(get("/a").refusedTwice()), 0)
 		others := p.wave("/b", 2)
 		equal(t, "refused only once", p.send(get("/a").after(Throttled)), 0)
+		p.try(get("/b"), served)
+		time.Sleep(time.Second)
 		starved := p.start(t.Context(), get("/a").refusedTwice())
 		time.Sleep(time.Second)
 		p.answer(served, others[0])
@@ -691,5 +694,44 @@ func TestCallWhoseWaitGrewPastMaxWaitIsToldTheNewWait(t *testing.T) {
 		var wait Overloaded
 		errors.As(waiting.err, &wait)
 		equal(t, "it is over MaxWait", time.Duration(wait) > maxWait, true)
+	})
+}
+
+func TestCallThatKeepsBeingRefusedNeedsRoomOnlyIfOthersWereServedSinceItWasSent(t *testing.T) {
+	for othersServed, want := range map[int]time.Duration{0: 0, 1: longestProbe / 2} {
+		withClient(t, func(t *testing.T, p client) {
+			p.wave("/poll", 1)
+			c := get("/a")
+			p.try(c, throttled)
+			p.try(get("/a"), served)
+			p.try(c, throttled)
+			p.answer(served, p.wave("/a", othersServed)...)
+			time.Sleep(time.Second)
+			equal(t, "wait", p.send(c), want)
+		})
+	}
+}
+
+func TestCallThatWaitsForRoomHoldsUpNoOtherInAFreeScope(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.wave("/poll", 1)
+		c := get("/a")
+		p.try(c, throttled)
+		p.try(c, throttled)
+		p.try(get("/a"), served)
+		time.Sleep(time.Second)
+		equal(t, "it waits", p.start(t.Context(), c).ended(), false)
+		equal(t, "a new call's wait", p.send(get("/a")), 0)
+	})
+}
+
+func TestIdleTimeAfterARefusalDoesNotCloseTheScope(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled) // its caller gives up
+		time.Sleep(5 * time.Minute)
+		wave := p.wave("/a", 25)
+		p.answer(throttled, wave[5:]...) // five are being served, slowly
+		time.Sleep(time.Second)
+		equal(t, "the first retry", p.admit(t.Context(), wave[5]), nil)
 	})
 }
