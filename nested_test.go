@@ -1,6 +1,7 @@
 package retry_test
 
 import (
+	"context"
 	"io"
 	"net"
 	"net/http"
@@ -140,4 +141,90 @@ func TestStalledFailureOfAPlainReadIsAbandoned(t *testing.T) {
 	httpGet(t, rt, s.URL).want(t, 200, "")
 	httpGet(t, rt, s.URL).want(t, 200, "ok")
 	httpEventually(t, "the stalled response is abandoned", func() bool { return ended.Load() == 1 })
+}
+
+func TestRedirectToHTTPSDoesNotMakeAnHTTP2HostPlain(t *testing.T) {
+	t.Parallel()
+	// site serves one name from loopback: port 80 redirects, and port 443 speaks HTTP/2.
+	site := func(failures int, answer h2Answer) (*http.Client, *httpServer) {
+		secure := h2Serve(t, "h2", failures, answer)
+		front := httpServe(t, "h1", httpStatus(http.StatusPermanentRedirect, "", "Location", "https://example.com/"))
+		secure.base.DialContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			to := secure
+			if addr == "example.com:80" {
+				to = front
+			}
+			return new(net.Dialer).DialContext(ctx, network, to.Listener.Addr().String())
+		}
+		return &http.Client{Transport: httpTransport(secure.base)}, secure
+	}
+	client, s := site(50, h2ResetWith(h2ProtocolError))
+	if got := httpGet(t, httpFunc(client.Do), "http://example.com/"); got.err == nil || s.hits.Load() > 6 {
+		t.Errorf("a read got %+v after %d sends", got, s.hits.Load())
+	}
+	client, s = site(1, h2GoAwayBefore(0))
+	httpDo(httpFunc(client.Do), httpRequest(t, "POST", "http://example.com/", httpPayload("data"))).want(t, 200, "")
+	httpCount(t, "sends of a write", &s.hits, 2)
+}
+
+// A drainingBody is middleware's, and reads to the end before it closes.
+type drainingBody struct{ io.ReadCloser }
+
+func (b drainingBody) Close() error {
+	_, _ = io.Copy(io.Discard, b.ReadCloser)
+	return b.ReadCloser.Close()
+}
+
+func TestStalledFailureIsAbandonedUnderMiddlewareThatWrapsBodies(t *testing.T) {
+	t.Parallel()
+	var ended atomic.Int32
+	stalled := httpPartial(503, func(n int, w http.ResponseWriter, r *http.Request) { httpHang(n, w, r); ended.Add(1) })
+	s := httpServe(t, "h1", httpInTurn(httpStatus(200, ""), stalled, httpStatus(200, "ok")))
+	rt := httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) {
+		resp, err := s.base.RoundTrip(req)
+		if err == nil {
+			resp.Body = drainingBody{resp.Body}
+		}
+		return resp, err
+	}))
+	httpGet(t, rt, s.URL).want(t, 200, "")
+	httpGet(t, rt, s.URL).want(t, 200, "ok")
+	httpEventually(t, "the stalled response is abandoned", func() bool { return ended.Load() == 1 })
+}
+
+func TestReadIsGuardedAfterAFailureOrAWrappedBody(t *testing.T) {
+	type answer struct {
+		status int
+		body   io.ReadCloser
+		err    error
+	}
+	ok, wrapped := answer{status: 200, body: http.NoBody}, answer{status: 200, body: drainingBody{http.NoBody}}
+	for name, c := range map[string]struct {
+		before  []answer
+		guarded bool
+	}{
+		"a success":               {[]answer{ok}, false},
+		"a failure":               {[]answer{ok, {status: 500}}, true},
+		"an error":                {[]answer{ok, {err: io.EOF}}, true},
+		"a failure, then success": {[]answer{ok, {status: 500}, ok}, false},
+		"wrapped bodies":          {[]answer{wrapped, wrapped}, true},
+		"a pointer to one":        {[]answer{{status: 200, body: &drainingBody{http.NoBody}}}, true},
+	} {
+		var sent *http.Request
+		var next answer
+		rt := httpTransport(httpFunc(func(req *http.Request) (*http.Response, error) {
+			if sent = req; next.err != nil {
+				return nil, next.err
+			}
+			return &http.Response{StatusCode: next.status, ProtoMajor: 1, Body: next.body}, nil
+		}))
+		for _, next = range c.before {
+			httpGet(t, rt, httpURL)
+		}
+		next = ok
+		req := httpRequest(t, "GET", httpURL, nil)
+		if httpDo(rt, req).want(t, 200, ""); (sent != req) != c.guarded {
+			t.Errorf("after %s: guarded is %t", name, !c.guarded)
+		}
+	}
 }

@@ -1,6 +1,7 @@
 package retry_test
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
@@ -21,6 +22,7 @@ func TestPaceEndsSoonAfterAnIncident(t *testing.T) {
 				api := newPaceAPI(func(_ *http.Request, now time.Duration) (int, []string) {
 					return paceIf(from <= now && now < to && r.IntN(10) < refusedInTen, status), nil
 				})
+				api.skewed = true
 				got := paceStream(10, 4*time.Minute, paceItems(t, paceVia(paceDefault(api))))
 				late := got.where(func(r paceResult) bool { return r.at > to+within && r.took > time.Second })
 				if len(late) > 0 {
@@ -102,6 +104,112 @@ func TestRetriesLeaveTheBudgetOnceTheir503sAreALimit(t *testing.T) {
 		}}))
 		if got := pacePool(200, 400, func(int) paceResult { return send(httpRequest(t, "GET", httpURL, nil)) }); got.lost() > 0 {
 			t.Error(got)
+		}
+	})
+}
+
+func TestOneRefusedBurstDoesNotShedLaterOnes(t *testing.T) {
+	for _, status := range []int{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
+		paceRun(t, fmt.Sprint(status), func(t *testing.T) {
+			api := caseAPI(paceOutage(40*time.Second, 42*time.Second, status)())
+			job := paceItems(t, paceEntries["Transport"](api, retry.Policy{MaxWait: 200 * time.Millisecond}))
+			var later paceResults
+			for at := time.Duration(0); at < 2*time.Minute; at += 5 * time.Second {
+				time.Sleep(at - time.Since(api.start))
+				if got := pacePool(20, 20, job); at > 50*time.Second {
+					later = append(later, got...)
+				}
+			}
+			if later.lost() > 0 {
+				t.Error(later)
+			}
+		})
+	}
+}
+
+// recoveryBesidePoll returns a job that gets items from api, through a Transport that also
+// has a long poll in flight until the test ends.
+func recoveryBesidePoll(t *testing.T, api *paceAPI) func(int) paceResult {
+	send := paceVia(paceDefault(httpFunc(func(req *http.Request) (*http.Response, error) {
+		if req.URL.Path == "/watch" {
+			<-req.Context().Done()
+			return nil, context.Cause(req.Context())
+		}
+		return api.RoundTrip(req)
+	})))
+	go send(paceRequest(t.Context(), "GET", "https://api.example/watch"))
+	time.Sleep(100 * time.Millisecond)
+	return paceItems(t, send)
+}
+
+func TestPaceEndsSoonAfterAnOutageThatFollowedALimit(t *testing.T) {
+	paceRun(t, "503", func(t *testing.T) {
+		const limited, down, back = 40 * time.Second, 70 * time.Second, 110 * time.Second
+		limit := caseBucket(3, 10, http.StatusServiceUnavailable)
+		api := caseAPI(func(req *http.Request, now time.Duration) (int, []string) {
+			if limited <= now && now < down {
+				return limit(req, now)
+			}
+			return paceIf(down <= now && now < back, http.StatusServiceUnavailable), nil
+		})
+		got := paceStream(10, back+time.Minute, recoveryBesidePoll(t, api))
+		if later := got.began(back+20*time.Second, time.Hour); later.lost() > 0 || later.quantile(1) > time.Second {
+			t.Error(later)
+		}
+	})
+}
+
+// A long poll is in flight at every refusal, so a rate limit can pass for a cap that the poll fills.
+func TestLongPollDoesNotSlowABatchUnderALimit(t *testing.T) {
+	for _, workers := range []int{12, 150} {
+		paceRun(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
+			alone := pacePool(workers, 200, paceItems(t, paceVia(paceDefault(recoverySlowAPI(40)))))
+			got := pacePool(workers, 200, recoveryBesidePoll(t, recoverySlowAPI(40)))
+			if got.lost() > 0 || got.span() > alone.span()*5/4 {
+				t.Errorf("%v; with no poll, %v", got, alone)
+			}
+		})
+	}
+}
+
+func TestLongPollCostsNoWorkUnderASlowLimit(t *testing.T) {
+	paceRun(t, "one in five seconds", func(t *testing.T) {
+		if got := pacePool(12, 200, recoveryBesidePoll(t, recoverySlowAPI(0.2))); got.lost() > 0 {
+			t.Error(got)
+		}
+	})
+}
+
+// recoverySlowAPI has a limit with no burst, and takes three seconds to serve.
+func recoverySlowAPI(perSecond float64) *paceAPI {
+	api := caseAPI(caseBucket(perSecond, 1, http.StatusTooManyRequests))
+	api.work = func() time.Duration { return 3 * time.Second }
+	return api
+}
+
+func TestLoneWorkerDoesNotKeepWaitingForALongPoll(t *testing.T) {
+	paceRun(t, "ten in each second", func(t *testing.T) {
+		used := map[time.Duration]int{}
+		api := caseAPI(func(_ *http.Request, now time.Duration) (int, []string) {
+			used[now/time.Second]++
+			return paceIf(used[now/time.Second] > 10, http.StatusTooManyRequests), nil
+		})
+		got := pacePool(1, 150, recoveryBesidePoll(t, api))
+		// One call may wait while a cap is tried. The rest need no more than the next window.
+		if stalled := got.where(func(r paceResult) bool { return r.took > 2*time.Second }); got.lost() > 0 || len(stalled) > 1 {
+			t.Errorf("%d calls stalled: %v", len(stalled), got)
+		}
+	})
+}
+
+// The poll may be an answer that is still to come, so the 503s get ten seconds to prove a cap.
+// After that a retry waits five for the budget, as in any outage.
+func TestLongPollDoesNotKeepCallsWaitingInAnOutage(t *testing.T) {
+	paceRun(t, "503", func(t *testing.T) {
+		api := caseAPI(caseAlways(http.StatusServiceUnavailable))
+		got := pacePool(100, 100, recoveryBesidePoll(t, api))
+		if got.span() > 15*time.Second || len(api.sent) > 2*len(got) {
+			t.Errorf("%v, with %d attempts", got, len(api.sent))
 		}
 	})
 }

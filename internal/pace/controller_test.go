@@ -764,3 +764,23 @@ func TestPaceIsSoonLeftBehindAfterAnOutageButNotAfterAWindow(t *testing.T) {
 		equal(t, name, r.now.Sub(began) < 2*time.Second, tc.ramps)
 	}
 }
+
+func TestCapThatHasDoubledStillHolds(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	for r.level() <= 2*r.base {
+		r.climb(time.Second)
+	}
+	r.turn()
+	equal(t, "state", r.state, capped)
+}
+
+func TestOnlyASuccessSentAfterTheRefusalsShowsThatTheyEnd(t *testing.T) {
+	r, five := full()
+	before := r.patience()
+	r.serve(five[0])
+	equal(t, "patience after one of the first wave", r.patience(), before)
+	r.serve(r.burst(1)...)
+	r.serve(five[1])
+	equal(t, "it grows with a later one, and stays", r.patience() > before, true)
+}

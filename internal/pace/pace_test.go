@@ -457,6 +457,7 @@ func TestCapThatSays503HoldsBeforeTheFirstSlowAnswer(t *testing.T) {
 
 func TestSlowSuccessDoesNotHideALaterOne(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), served)
 		slow := p.wave("/a", 1)
 		time.Sleep(2 * busyGrace)
 		p.try(get("/a"), served)
@@ -479,4 +480,40 @@ func TestSuccessOfACallThatCouldNotWaitEndsTheBlock(t *testing.T) {
 		p.try(get("/a"), served)
 		equal(t, "the pause does not count as refused", p.send(get("/a")) < time.Second, true)
 	})
+}
+
+func TestSuccessCountsAlthoughANeighboursWasSentLater(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		neighbour, slow := p.neighbour(1), p.wave("/a", 1)
+		time.Sleep(time.Second)
+		p.try(neighbour, served)
+		p.answer(served, slow...)
+		equal(t, "excused", p.try(get("/a"), busy).Excused, true)
+	})
+}
+
+func TestCapThatSays503EndsIfNoAnswerComes(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 5+reserve/2)
+		p.answer(busy, wave[5:]...)
+		k := &p.scope(get("/a"), limits).controller
+		p.answer(busy, wave[0])
+		equal(t, "state at first", k.state, capped)
+		time.Sleep(busyGrace)
+		p.answer(busy, wave[1])
+		equal(t, "state", k.state, free)
+	})
+}
+
+func TestLongSteadyTrafficIsMeasuredWheneverItIsRefused(t *testing.T) {
+	for waves := 1; waves < 40; waves++ {
+		withClient(t, func(t *testing.T, p client) {
+			for range waves {
+				p.answer(served, p.wave("/a", 10)...)
+				time.Sleep(10 * time.Second)
+			}
+			p.answer(throttled, p.wave("/a", 10)...)
+			about(t, fmt.Sprint("rate after ", waves), p.Statuses()[0].Rate, 1)
+		})
+	}
 }

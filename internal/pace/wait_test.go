@@ -406,10 +406,11 @@ func TestCallDoesNotWaitOutAHoldBehindMorePatientOnes(t *testing.T) {
 
 func TestScopeThatIsServedOrNotSlowedIsNotClosed(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
-		p.try(get("/a"), throttled)
-		time.Sleep(5 * time.Minute)
-		p.try(get("/a"), throttled)
-		p.start(t.Context(), get("/a").after(Throttled)).want(t, "two refusals far apart", 0, nil)
+		for range convincing {
+			time.Sleep(time.Minute)
+			p.try(get("/a"), throttled)
+		}
+		p.start(t.Context(), get("/a").after(Throttled)).want(t, "a few refusals far apart", 0, nil)
 	})
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -576,6 +577,8 @@ func TestCallThatKeepsBeingRefusedWaitsWhateverItsTraits(t *testing.T) {
 func TestCallThatKeepsBeingRefusedGoesJustAfterAnothersAnswer(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.try(get("/a"), throttled)
+		p.try(get("/b"), served)
+		time.Sleep(time.Second)
 		equal(t, "with nothing in flight", p.send(get("/a").refusedTwice()), 0)
 		others := p.wave("/b", 2)
 		equal(t, "refused only once", p.send(get("/a").after(Throttled)), 0)
@@ -618,6 +621,8 @@ func TestCallThatKeepsBeingRefusedStillWaitsOutAHold(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		end := p.hold("/a", time.Minute)
 		p.wave("/b", 1)
+		p.try(get("/b"), served)
+		time.Sleep(time.Second)
 		p.send(get("/a").refusedTwice())
 		equal(t, "it went early", time.Now().Before(end), false)
 	})
@@ -733,5 +738,19 @@ func TestIdleTimeAfterARefusalDoesNotCloseTheScope(t *testing.T) {
 		p.answer(throttled, wave[5:]...) // five are being served, slowly
 		time.Sleep(time.Second)
 		equal(t, "the first retry", p.admit(t.Context(), wave[5]), nil)
+	})
+}
+
+func TestCallThatWaitsForRoomKeepsItsPlaceWhileRefusalsLast(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		p.wave("/b", 1)
+		p.try(get("/a"), served)
+		p.try(get("/a"), throttled)
+		time.Sleep(time.Second)
+		starved := p.start(t.Context(), get("/a").refusedTwice())
+		p.start(t.Context(), get("/a"))
+		p.answer(Outcome{}, p.wave("/b", 1)...) // it looks again, with another behind it
+		starved.want(t, "call", longestProbe/2, nil)
 	})
 }
