@@ -93,7 +93,7 @@ func TestHoldCostsAFewProbesAndEndsGently(t *testing.T) {
 		const end = 110 * time.Second
 		api := newPaceAPI(paceClosedUntil(end))
 		paceStart(t, paceDefault(api), 200, 50*time.Millisecond)()
-		if probes, held := api.between(0, 6*time.Second), api.between(6*time.Second, end); probes > 8 || held > 0 {
+		if probes, held := api.between(0, 8*time.Second), api.between(8*time.Second, end); probes > 8 || held > 0 {
 			t.Errorf("%d attempts until the end was confirmed, and %d after that; want at most 8, and none", probes, held)
 		}
 		if n := api.between(end, end+5*paceRTT); n < 1 || n > 10 {

@@ -28,9 +28,7 @@ func (c *call) send(ctx context.Context) {
 	} else {
 		c.sendGuarded(ctx)
 	}
-	if nowPlain := c.latest.Plain(); nowPlain != plain {
-		c.plain.Set(c.req.URL, nowPlain)
-	}
+	c.plain.Learn(c.req.URL, plain, &c.latest.Result)
 	if resp := c.latest.Resp; resp != nil && resp.Request != c.req {
 		c.adopt(resp)
 	}

@@ -55,7 +55,7 @@ const (
 	// It is a fifth higher after three.
 	margin = 0.02
 	// A calm period lasts for at most this many requests. Its one climb then costs 1 or 2%.
-	calmRequests = 60
+	calmRequests = 50
 	// A measure earns a calm this many times as long as the run of successes that led to
 	// it. So one that rests on little, as under random refusals, is soon left behind.
 	calmGrowth = 3

@@ -25,11 +25,14 @@ type Result struct {
 	Delegated, InnerDecided bool // as in Attempt
 
 	body        *Body // Resp's, once it has been wrapped
-	foreignBody bool  // an Attempt found that Resp's was middleware's own
+	foreignBody bool  // Resp's is middleware's own; a plain success is not looked at
 }
 
 // Send fills an empty Result by sending req as it is, with none of an [Attempt]'s guards.
-func (r *Result) Send(base http.RoundTripper, req *http.Request) { r.set(base.RoundTrip(req)) }
+func (r *Result) Send(base http.RoundTripper, req *http.Request) {
+	r.set(base.RoundTrip(req))
+	r.foreignBody = r.Resp != nil && r.Resp.StatusCode >= http.StatusBadRequest && foreign(r.Resp.Body)
+}
 
 // set takes what any RoundTripper returned, even one that breaks the rules.
 func (r *Result) set(resp *http.Response, err error) {

@@ -32,11 +32,14 @@ var errTooMany1xx = errors.New("retry: too many informational responses")
 // It allows a day of 102 Processing, one every ten seconds.
 const max1xx = 10_000
 
-// PlainHosts remembers the hosts whose last attempt went by a plain way: see [Result.Plain].
-// It is only a hint, and never allows an unsafe resend. A wrong one can cost a write a safe
-// resend. It can also leave one read to net/http, which may resend it without bound, as it would
-// with no Transport. The zero value is ready, and safe for concurrent use.
-type PlainHosts struct{ hashes [256]atomic.Uint64 }
+// PlainHosts remembers the hosts whose next read can do without an Attempt. It is only a hint,
+// and never allows an unsafe resend. A wrong one can cost a write a safe resend. It can also
+// leave one read to net/http, which may resend it without bound, as it would with no Transport.
+// The zero value is ready, and safe for concurrent use.
+type PlainHosts struct {
+	hashes [256]atomic.Uint64
+	never  atomic.Bool // some middleware beneath needs the guards, and may do so for any request
+}
 
 var hostSeed = maphash.MakeSeed()
 
@@ -46,24 +49,24 @@ func hostHash(u *url.URL) uint64 { return maphash.String(hostSeed, u.Host) + uin
 // Has reports whether u's host is plain.
 func (p *PlainHosts) Has(u *url.URL) bool {
 	hash := hostHash(u)
-	return p.hashes[uint8(hash)].Load() == hash
+	return p.hashes[uint8(hash)].Load() == hash && !p.never.Load()
 }
 
-// Set records whether u's host is plain. It may forget another host.
-func (p *PlainHosts) Set(u *url.URL, plain bool) {
-	if hash := hostHash(u); plain {
-		p.hashes[uint8(hash)].Store(hash)
-	} else {
-		p.hashes[uint8(hash)].CompareAndSwap(hash, 0)
-	}
-}
-
-// Plain reports whether the next read of the same host can do without an Attempt. That takes
-// a success that came through no Transport further in, over a protocol on which net/http
-// resends only what is safe, and with a body that closing is enough to abandon.
-func (r *Result) Plain() bool {
+// Learn takes in the result of a request for u. was is what Has said before it. A host is plain
+// after a success over a protocol on which net/http resends only what is safe. None is, once
+// there has been a Transport further in, or a body that closing may not be enough to abandon.
+func (p *PlainHosts) Learn(u *url.URL, was bool, r *Result) {
 	succeeded := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest
-	return succeeded && !r.Delegated && !r.foreignBody && (!resendsAfterProtocolError || r.Resp.ProtoMajor != 2)
+	if r.Delegated || r.foreignBody {
+		p.never.Store(true)
+	}
+	switch plain := succeeded && (!resendsAfterProtocolError || r.Resp.ProtoMajor != 2); {
+	case plain && !was:
+		hash := hostHash(u)
+		p.hashes[uint8(hash)].Store(hash) // in place of any other host's
+	case was && !plain:
+		p.hashes[uint8(hostHash(u))].Store(0)
+	}
 }
 
 // foreign reports whether body is middleware's own, whose Close may wait for a stalled Read.

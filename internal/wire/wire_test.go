@@ -10,7 +10,6 @@ import (
 	"net/http/httptrace"
 	"net/url"
 	"os"
-	"strconv"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -84,23 +83,30 @@ func TestOnlyAReadOfAPlainHostGoesUnwatched(t *testing.T) {
 }
 
 func TestPlainHosts(t *testing.T) {
-	var hosts PlainHosts
 	at := func(host string) *url.URL { return &url.URL{Scheme: "http", Host: host} }
-	if hosts.Has(at("")) || hosts.Has(at("a.invalid")) {
-		t.Error("an unknown host is plain")
-	}
-	hosts.Set(at("a.invalid"), true)
-	if hosts.Has(&url.URL{Scheme: "https", Host: "a.invalid"}) {
-		t.Error("https was taken for http")
-	}
-	for i := range 2000 { // some share its place in the table
-		other := at(strconv.Itoa(i))
-		if hosts.Set(other, false); hosts.Has(other) || !hosts.Has(at("a.invalid")) {
-			t.Fatalf("host %d was taken for another", i)
+	answer := func(status int) *http.Response { return &http.Response{StatusCode: status, ProtoMajor: 1} }
+	a, b := at("a.invalid"), at("b.invalid")
+	for name, c := range map[string]struct {
+		next           Result
+		same, recovers bool // whether a is plain after next, and after one more success
+	}{
+		"a success":              {Result{Resp: answer(200)}, true, true},
+		"a failure":              {Result{Resp: answer(503)}, false, true},
+		"no response":            {Result{}, false, true},
+		"a Transport further in": {Result{Resp: answer(200), Delegated: true}, false, false},
+		"a wrapped error body":   {Result{Resp: answer(503), foreignBody: true}, false, false},
+	} {
+		var hosts PlainHosts
+		hosts.Learn(a, false, &Result{Resp: answer(200)})
+		if !hosts.Has(a) || hosts.Has(b) || hosts.Has(at("")) || hosts.Has(&url.URL{Scheme: "https", Host: a.Host}) {
+			t.Fatal("want only the scheme and host that answered to be plain")
 		}
-	}
-	if hosts.Set(at("a.invalid"), false); hosts.Has(at("a.invalid")) {
-		t.Error("a host stayed plain")
+		hosts.Learn(a, true, &c.next)
+		same := hosts.Has(a)
+		hosts.Learn(a, same, &Result{Resp: answer(200)})
+		if same != c.same || hosts.Has(a) != c.recovers {
+			t.Errorf("after %s it is plain: %t, and after a further success: %t", name, same, hosts.Has(a))
+		}
 	}
 }
 
