@@ -207,8 +207,9 @@ func TestReadIsGuardedAfterAFailureOrAWrappedBody(t *testing.T) {
 		"a failure":               {[]answer{ok, {status: 500}}, true},
 		"an error":                {[]answer{ok, {err: io.EOF}}, true},
 		"a failure, then success": {[]answer{ok, {status: 500}, ok}, false},
-		"wrapped bodies":          {[]answer{wrapped, wrapped}, true},
-		"a pointer to one":        {[]answer{{status: 200, body: &drainingBody{http.NoBody}}}, true},
+		"a wrapped error body":    {[]answer{ok, {status: 404, body: drainingBody{http.NoBody}}, ok}, true},
+		"a pointer to one":        {[]answer{ok, {status: 404, body: &drainingBody{http.NoBody}}, ok}, true},
+		"a body from memory":      {[]answer{wrapped, wrapped}, false},
 	} {
 		var sent *http.Request
 		var next answer

@@ -123,6 +123,16 @@ func BenchmarkSetting(b *testing.B) {
 		c.transport.Transport = stubServer(ordinaryHeader)
 		serialAndParallel(b, entrant{c.name, func() error { return consume(c.transport.RoundTrip(req)) }})
 	}
+	// Before Go 1.27 every read over HTTP/2 is guarded.
+	stub := stubServer(ordinaryHeader)
+	overHTTP2 := retry.Custom(tripperFunc(func(req *http.Request) (*http.Response, error) {
+		resp, err := stub.RoundTrip(req)
+		if err == nil {
+			resp.ProtoMajor = 2
+		}
+		return resp, err
+	}))
+	serialAndParallel(b, entrant{"HTTP2", func() error { return consume(overHTTP2.RoundTrip(req)) }})
 }
 
 // BenchmarkStats times Stats when this many hosts have each just refused a few requests.

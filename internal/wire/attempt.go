@@ -129,7 +129,7 @@ func (a *Attempt) Send() (r Result) {
 	r.Unsent = resp == nil && err != nil && a.unsent(err)
 	r.Resent, r.Delegated, r.InnerDecided = a.watch.repeated.Load(), a.Delegated.Load(), a.InnerDecided.Load()
 	if r.Resp != nil {
-		r.foreignBody = foreign(r.Resp.Body)
+		r.foreignBody = a.watch.connected.Load() && foreign(r.Resp.Body) // with no connection there is none to leak
 		r.wrap(a)
 	}
 	return r
