@@ -232,7 +232,7 @@ func (c *controller) refused(t ticket, throttled bool, delay time.Duration, now 
 		c.dismiss()
 	}
 	if c.state == free {
-		if c.evidence.excess < byChance(throttled) {
+		if !c.evidence.needsTrial(throttled) {
 			return
 		}
 		c.evidence.startTrial(throttled)

@@ -9,6 +9,7 @@ type evidence struct {
 	excess       float64 // refusals at full speed, beyond the tolerated share
 	credit       float64 // how many more times slowed attempts may be refused before it is noise
 	run          float64 // refusals in a row
+	untried      float64 // refusals that have passed for heavy noise since the last trial
 }
 
 type tally struct{ refused, served float64 }
@@ -23,7 +24,7 @@ func (t tally) share(leftOut float64) float64 {
 const (
 	// Refusing fewer than this share is no reason to slow the rest.
 	toleratedShare = 0.03
-	// No share above this is taken to be usual. It lets half be refused with no new trial.
+	// No share above this is taken to be usual. It lets half be refused.
 	mostNoise = 0.3
 	// convincing is the excess of 429s at which a trial starts. It takes three times as many 503s.
 	convincing = 3
@@ -53,6 +54,9 @@ func (e *evidence) sentFast(refused float64) {
 	e.fast = tally{keep*e.fast.refused + refused, keep*e.fast.served + 1 - refused}
 	// Up to about twice the usual share is tolerated, since noise varies that much by chance.
 	e.excess = max(0, e.excess+refused-toleratedShare-e.noise*(2-e.noise))
+	if e.noise > mostNoise/2 {
+		e.untried += refused
+	}
 	e.noise = min(e.noise+(refused-e.noise)/memory, mostNoise)
 }
 
@@ -89,9 +93,15 @@ func (e *evidence) refused(slowed, forced, throttled bool) {
 	}
 }
 
+// needsTrial reports whether to slow down. A trial can be wrong, so heavy noise is tried
+// again now and then. Otherwise a limit that was once taken for it would never be found.
+func (e *evidence) needsTrial(throttled bool) bool {
+	return e.excess >= byChance(throttled) || e.untried >= memory/2
+}
+
 // startTrial sets the credit for slowing down. A 503 gets little, since it is so often noise.
 func (e *evidence) startTrial(throttled bool) {
-	e.credit = 1
+	e.credit, e.untried = 1, 0
 	if throttled {
 		e.credit = maxCredit / 2
 	}

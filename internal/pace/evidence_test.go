@@ -167,3 +167,22 @@ func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
 	e.refused(true, false, false)
 	equal(t, "survives", e.credit >= 0, true)
 }
+
+func TestOnlyHeavyNoiseIsTriedAgain(t *testing.T) {
+	for oneIn, want := range map[int]bool{4: true, 20: false} {
+		e := evidence{noise: 1 / float64(oneIn)}
+		tried := false
+		for i := 1; i <= memory*oneIn && !tried; i++ {
+			if i%oneIn > 0 {
+				e.served(false, false)
+				continue
+			}
+			e.refused(false, false, false)
+			tried = e.needsTrial(false)
+			equal(t, "tried at once", tried && i < memory, false)
+		}
+		equal(t, "tried again", tried, want)
+		e.startTrial(false)
+		equal(t, "due after a trial", e.needsTrial(false), false)
+	}
+}
