@@ -54,7 +54,7 @@ const (
 	// The level starts this far under the measure, and is back at it after a calm period.
 	// It is a fifth higher after three.
 	margin = 0.02
-	// A calm period lasts for at most this many requests. Its one climb then costs 1 or 2%.
+	// Successes earn a calm period of at most this many requests. Its one climb then costs 1 or 2%.
 	calmRequests = 50
 	// A measure earns a calm this many times as long as the run of successes that led to
 	// it. So one that rests on little, as under random refusals, is soon left behind.
@@ -67,8 +67,8 @@ const (
 	// An attempt that has not been refused after this many times refusalTime was accepted.
 	// If answers take longer than that, it is worth trying a cap.
 	roundTrips = 3
-	// patientCalms is how many calm periods a climb may take before it hurries.
-	patientCalms = 3
+	// After patientCalms calm periods, a climb goes on as if each lasted hurriedCalm seconds.
+	patientCalms, hurriedCalm = 3, 3
 	// A cap climbs in whole steps, each far bigger than margin, so its calm is this much longer.
 	capCalms = 3
 	// Servers round their delays to whole seconds.
@@ -86,7 +86,7 @@ func (c *controller) level() float64 {
 	// By now the limit has probably been raised. Unless passing it shuts the server for
 	// long, the rest of the climb takes seconds.
 	if calms > patientCalms && c.closedFor < 2*rounding {
-		calms += (calms - patientCalms) * max(0, c.calm/patientCalms-1)
+		calms += (calms - patientCalms) * max(0, c.calm/hurriedCalm-1)
 	}
 	return c.base * min(math.Exp(margin*(math.Expm1(calms)/(math.E-1)-1)), math.MaxFloat32)
 }
@@ -279,7 +279,7 @@ func (c *controller) patience() time.Duration {
 	return longestWindow
 }
 
-// block sets when to probe a server that is shut. The gaps double, or grow more slowly.
+// block sets when to probe a server that is shut. The gaps grow with the time blocked so far.
 func (c *controller) block(delay time.Duration, now clock.Instant) {
 	blockedFor := now.Sub(c.meter.last().from).Seconds()
 	gap := clock.Seconds(min(blockedFor, math.Sqrt(probeCost*blockedFor/c.base)))

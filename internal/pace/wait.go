@@ -131,9 +131,12 @@ func (w *waiter) overloadedAt() clock.Instant {
 // paysBudget reports whether the attempt retries a failure. One that will be paced does
 // not pay, since it adds no load.
 func (w *waiter) paysBudget() bool {
+	if w.last != Busy {
+		return w.last == Failed
+	}
 	sc := w.binding(limits)
 	paced := sc != nil && sc.controller.state != free && !sc.controller.throttles && w.serving(w.now)
-	return w.last == Failed || w.last == Busy && !paced
+	return !paced
 }
 
 // awaitHealth applies the circuit breaker, and has the retry of a failure pay the budget.
@@ -251,7 +254,7 @@ func (w *waiter) awaitTurn(ctx context.Context) error {
 	if sc == nil || ctx.Err() != nil {
 		return ctx.Err()
 	}
-	switch k, overloaded := &sc.controller, max(turnAt-1, w.now) >= overloadedAt; {
+	switch k, overloaded := &sc.controller, turnAt > overloadedAt || w.now >= overloadedAt; {
 	case w.attempts > 0 && w.closed(sc):
 		return errors.New("the service refuses every attempt")
 	case inTime:

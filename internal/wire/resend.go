@@ -56,10 +56,13 @@ func (p *PlainHosts) Has(u *url.URL) bool {
 // after a success over a protocol on which net/http resends only what is safe. None is, once
 // there has been a Transport further in, or a body that closing may not be enough to abandon.
 func (p *PlainHosts) Learn(u *url.URL, was bool, r *Result) {
-	succeeded := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest
+	if p.never.Load() {
+		return
+	}
 	if r.Delegated || r.foreignBody {
 		p.never.Store(true)
 	}
+	succeeded := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest
 	switch plain := succeeded && (!resendsAfterProtocolError || r.Resp.ProtoMajor != 2); {
 	case plain && !was:
 		hash := hostHash(u)
