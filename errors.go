@@ -10,7 +10,6 @@ import (
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/neterr"
-	"github.com/retry/retry/internal/pace"
 	"github.com/retry/retry/internal/wire"
 )
 
@@ -24,7 +23,7 @@ var (
 	ErrQuotaExceeded = limit.ErrQuotaExceeded
 	// ErrOverloaded is matched when a [Pacer] would hold a call past Policy.MaxWait. It is
 	// never retried, and [RetryAfter] says when to come back.
-	ErrOverloaded = pace.ErrOverloaded
+	ErrOverloaded = limit.ErrOverloaded
 )
 
 // Retryable marks err as worth retrying. Like every mark it keeps err's message
@@ -157,7 +156,7 @@ func (f *failure) visit(err error, inMark, inLoop bool) {
 			f.status, f.answer = e, judgeStatus(e.StatusCode, e.Header, e.Body)
 			f.after = max(f.after, f.answer.wait)
 		}
-	case pace.Overloaded:
+	case limit.Overloaded:
 		f.after = max(f.after, time.Duration(e))
 	case limit.Spent:
 		f.after = max(f.after, time.Duration(e))

@@ -49,9 +49,9 @@ type pacing struct {
 // join has pacer pace a call that is made for key. policy has its defaults filled in.
 func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
 	p.pacer, p.counts[1], p.call.Key = &pacer.state, &pacer.counts, key
-	p.call.MaxWait, p.call.MaxHold, p.call.MaxBackoff, p.call.Retries = policy.MaxWait, policy.MaxRetryAfter, policy.Max, maxCounted-1
+	p.call.MaxWait, p.call.MaxHold, p.call.Patience, p.call.Retries = policy.MaxWait, policy.MaxRetryAfter, policy.Max, maxCounted-1
 	if policy.MaxAttempts == Unlimited {
-		p.call.Retries = math.MaxInt
+		p.call.Patience = clock.Forever
 	} else if policy.MaxAttempts > 0 {
 		p.call.Retries = policy.MaxAttempts - 1
 	}
@@ -65,7 +65,8 @@ func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 	}
 	p.count(waiting, 1)
 	defer p.count(waiting, -1)
-	switch err := p.call.Admit(ctx, startBy); {
+	p.call.StartBy = startBy
+	switch err := p.call.Admit(ctx); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
@@ -79,12 +80,18 @@ func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 
 // leave reports whether an attempt that has since waited for the user's limiters may
 // still go. If not, the loop goes back to admit.
-func (p *pacing) leave() bool { return p.pacer == nil || p.call.Leave() }
+func (p *pacing) leave() bool {
+	mayGo := p.pacer == nil || p.call.Leave()
+	if !mayGo {
+		p.abandon()
+	}
+	return mayGo
+}
 
 // report tells the Pacer how the attempt went. The Pacer may know better than the
 // response how long to wait, so it can change v.wait.
 func (p *pacing) report(v *verdict) pace.Advice {
-	if v.outcome == throttled {
+	if v.outcome == pace.Throttled {
 		p.count(throttles, 1)
 	}
 	if !p.call.Admitted() { // there is no Pacer, or a Transport further in tells it
@@ -146,14 +153,8 @@ func (p *pacing) takeBack(o *offer) {
 // mayHedge reports whether a second copy of the attempt under way would do no harm.
 func (p *pacing) mayHedge() bool { return p.pacer == nil || p.call.Untroubled() }
 
-// kinds says what each outcome means to package pace.
-var kinds = [...]pace.Kind{
-	unknown: pace.Unknown, served: pace.Served, final: pace.Served,
-	failed: pace.Failed, expired: pace.Expired, busy: pace.Busy, throttled: pace.Throttled,
-}
-
 func outcomeOf(v *verdict) pace.Outcome {
-	o, s := pace.Outcome{Kind: kinds[v.outcome]}, &v.signal
+	o, s := pace.Outcome{Kind: v.outcome}, &v.signal
 	if s.Delay != header.Absent || v.wait != s.SpentFor { // a reset is only a hint, and goes below
 		o.Delay = max(v.wait, 0)
 	}

@@ -213,3 +213,55 @@ func TestLongPollDoesNotKeepCallsWaitingInAnOutage(t *testing.T) {
 		}
 	})
 }
+
+// The limit is not being tested between batches, so that time must not count towards the measure.
+func TestBatchesThatComeNowAndThenAllRunAtTheLimit(t *testing.T) {
+	for _, c := range []struct {
+		perSecond, between float64 // the limit, and the calls that go between batches
+		workers, jobs      int
+		pause              time.Duration
+	}{
+		{20, 0, 16, 200, time.Minute}, {100, 0, 64, 1000, 2 * time.Minute}, {2, 0, 4, 20, time.Minute},
+		{20, 2, 16, 200, time.Minute}, {20, 8, 2, 200, 3 * time.Minute},
+	} {
+		paceRun(t, fmt.Sprint(c), func(t *testing.T) {
+			get := paceItems(t, paceVia(paceDefault(caseAPI(caseBucket(c.perSecond, int(c.perSecond), http.StatusTooManyRequests)))))
+			for batch := range 6 {
+				job := func(i int) paceResult { return get(batch*10_000 + i) }
+				if got := pacePool(c.workers, c.jobs, job); got.lost() > 0 || got.span().Seconds() > 1.15*float64(c.jobs)/c.perSecond {
+					t.Errorf("batch %d: %v", batch, got)
+				}
+				if c.between == 0 {
+					time.Sleep(c.pause)
+				} else {
+					paceStream(c.between, c.pause, func(i int) paceResult { return job(5000 + i) })
+				}
+			}
+		})
+	}
+}
+
+// A client that starts while others hold all of a limit is served nothing at first.
+func TestCallersThatStartIntoBare503sWaitThemOutTogether(t *testing.T) {
+	paceRun(t, "three seconds", func(t *testing.T) {
+		api := caseAPI(paceOutage(0, 3*time.Second, http.StatusServiceUnavailable)())
+		if got := pacePool(4, 40, paceItems(t, paceVia(paceDefault(api)))); got.lost() > 0 || got.span() > 10*time.Second {
+			t.Error(got)
+		}
+	})
+}
+
+// The retries wait for the pace while the 503s may be a limit, and must not all leave when they prove an outage.
+func TestOutageOf503sAddsLittleLoad(t *testing.T) {
+	for _, from := range []time.Duration{0, time.Second} {
+		paceRun(t, fmt.Sprint("from ", from), func(t *testing.T) {
+			api := caseAPI(paceOutage(from, time.Hour, http.StatusServiceUnavailable)())
+			job := paceItems(t, paceVia(paceDefault(api)))
+			paceStream(10, from, job)
+			got := pacePool(1000, 1000, job)
+			if sent := api.between(from, time.Hour); sent > 1050 || got.span() > 20*time.Second {
+				t.Errorf("%d attempts: %v", sent, got)
+			}
+		})
+	}
+}

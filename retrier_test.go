@@ -5,6 +5,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/retry/retry/internal/pace"
 )
 
 func TestRetrierCountsAttempts(t *testing.T) {
@@ -16,7 +18,7 @@ func TestRetrierCountsAttempts(t *testing.T) {
 		r.policy.fillDefaults()
 		for reason := error(nil); reason == nil; {
 			r.begin()
-			v := verdict{outcome: throttled, err: io.EOF}
+			v := verdict{outcome: pace.Throttled, err: io.EOF}
 			_, reason = r.next(t.Context(), &v, r.attempts <= c.excused)
 		}
 		if r.attempts != c.want {
@@ -29,18 +31,18 @@ func TestRetrierSaysWhatAnErrorShows(t *testing.T) {
 	for name, c := range map[string]struct {
 		err  error
 		took time.Duration
-		want outcome
+		want pace.Kind
 	}{
-		"success":           {nil, 0, served},
-		"unmarked":          {io.EOF, 0, final},
-		"marked":            {Retryable(io.EOF), 0, failed},
-		"after a long time": {Retryable(io.EOF), time.Minute, served},
-		"a timeout":         {Retryable(errNoTime), 0, failed},
-		"a wait":            {After(time.Second, io.EOF), 0, throttled},
-		"a 503":             {Retryable(&StatusError{StatusCode: 503}), 0, busy},
-		"a 404":             {&StatusError{StatusCode: 404}, 0, served},
-		"an inner loop's":   {errNoAttempts, 0, unknown},
-		"a quota's":         {ErrQuotaExceeded, 0, unknown},
+		"success":           {nil, 0, pace.Served},
+		"unmarked":          {io.EOF, 0, pace.Served},
+		"marked":            {Retryable(io.EOF), 0, pace.Failed},
+		"after a long time": {Retryable(io.EOF), time.Minute, pace.Served},
+		"a timeout":         {Retryable(errNoTime), 0, pace.Failed},
+		"a wait":            {After(time.Second, io.EOF), 0, pace.Throttled},
+		"a 503":             {Retryable(&StatusError{StatusCode: 503}), 0, pace.Busy},
+		"a 404":             {&StatusError{StatusCode: 404}, 0, pace.Served},
+		"an inner loop's":   {errNoAttempts, 0, pace.Unknown},
+		"a quota's":         {ErrQuotaExceeded, 0, pace.Unknown},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := retrier{policy: Policy{ResetAfter: time.Minute}}

@@ -16,6 +16,7 @@ import (
 	"github.com/retry/retry/internal/jitter"
 	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/pace"
 )
 
 // Do calls fn, and retries only the errors marked by [Retryable], [After] or
@@ -132,7 +133,7 @@ func (r *retrier) judge(ctx context.Context, err error, retryUnmarked bool) verd
 	}
 	v.settle()
 	if v.ranLong {
-		v.outcome = served // it did its work for a long time before it failed
+		v.outcome = pace.Served // it did its work for a long time before it failed
 	}
 	return v
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
 	"github.com/retry/retry/internal/neterr"
+	"github.com/retry/retry/internal/pace"
 	"github.com/retry/retry/internal/wire"
 )
 
@@ -49,23 +50,10 @@ func IsTransient(err error) bool {
 	return neterr.Broken(err)
 }
 
-// An outcome is what an attempt shows of the service.
-type outcome uint8
-
-const (
-	unknown   outcome = iota // nothing: the caller cancelled, the fault was ours, or an inner loop has the facts
-	served                   // it did its work, even if the answer was no
-	final                    // it failed or refused, but that is the answer: no retry would change it
-	failed                   // it is in trouble that may pass
-	expired                  // it did not answer before the caller's deadline
-	busy                     // it gave a 503, which may mean either failed or throttled
-	throttled                // it refused the request for its rate
-)
-
 // A verdict is the one judgement of an attempt, made after the user's hooks. Retrying,
 // write safety, pacing and refunds all go by it.
 type verdict struct {
-	outcome outcome
+	outcome pace.Kind     // what it shows of the service
 	retry   bool          // another attempt is wanted, and is safe
 	err     error         // the failure; set if retry is
 	wait    time.Duration // that the server asked for, or header.Absent
@@ -77,11 +65,11 @@ type verdict struct {
 }
 
 // success is the verdict on an attempt that was served, and said nothing about limits.
-var success = verdict{outcome: served, wait: header.Absent, signal: header.Parse(http.StatusOK, nil, time.Now)}
+var success = verdict{outcome: pace.Served, wait: header.Absent, signal: header.Parse(http.StatusOK, nil, time.Now)}
 
 // judgeStatus returns the verdict on a response before any hook has had its say.
 func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
-	v.outcome, v.signal = served, header.Parse(status, h, time.Now)
+	v.outcome, v.signal = pace.Served, header.Parse(status, h, time.Now)
 	if header.MayHaveCode(status) {
 		coded := v.signal // a copy, since ReadCode moves its receiver to the heap
 		coded.ReadCode(status, h, bodyStart)
@@ -92,18 +80,17 @@ func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
 		return v
 	}
 	switch {
-	case v.signal.Final:
-		v.outcome = final
+	case v.signal.Final: // no retry would change it, so it is an answer
 	case status == http.StatusServiceUnavailable: // even with a Retry-After, it may have had an effect
-		v.outcome = busy
+		v.outcome = pace.Busy
 	case v.signal.Throttled:
-		v.outcome, v.noEffect = throttled, true
+		v.outcome, v.noEffect = pace.Throttled, true
 	case status == http.StatusRequestEntityTooLarge && v.wait != header.Absent: // too large for now
-		v.outcome, v.noEffect = failed, true
+		v.outcome, v.noEffect = pace.Failed, true
 	case neterr.FailedStatus(status):
-		v.outcome = failed
+		v.outcome = pace.Failed
 	}
-	v.retry = v.outcome != served && v.outcome != final
+	v.retry = v.outcome != pace.Served
 	if invited, stated := header.ShouldRetry(h); stated {
 		v.retry, v.noEffect = invited, v.noEffect || invited
 	}
@@ -116,7 +103,7 @@ func judgeStatus(status int, h http.Header, bodyStart []byte) (v verdict) {
 // asks for a retry, so that the retrier gives up with both errors, and is then complete.
 // Otherwise it leaves retry to the caller.
 func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete bool) {
-	v = verdict{outcome: failed, signal: success.signal}
+	v = verdict{outcome: pace.Failed, signal: success.signal}
 	if f.status != nil {
 		v = f.answer
 		if !f.marked {
@@ -126,11 +113,11 @@ func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete b
 	reason := ended(ctx)
 	switch {
 	case errors.Is(reason, context.DeadlineExceeded):
-		v.outcome = expired
+		v.outcome = pace.Expired
 	case reason != nil || f.exhausted || errors.Is(err, ErrQuotaExceeded) || errors.Is(err, ErrOverloaded):
-		v.outcome = unknown
+		v.outcome = pace.Unknown
 	case f.throttled || f.status == nil && f.after > 0:
-		v.outcome = throttled
+		v.outcome = pace.Throttled
 	}
 	v.err, v.wait, v.refund, v.retry = err, f.after, v.refund || f.throttled, reason != nil
 	return v, v.retry
@@ -138,8 +125,8 @@ func (f *failure) verdict(ctx context.Context, err error) (v verdict, complete b
 
 // settle makes a failure that is not worth retrying an answer, which teaches the Pacer nothing.
 func (v *verdict) settle() {
-	if !v.retry && v.outcome != served && v.outcome != unknown {
-		v.outcome, v.signal = final, success.signal
+	if !v.retry && (v.outcome > pace.Served || v.signal.Final) {
+		v.outcome, v.signal = pace.Served, success.signal
 	}
 }
 
@@ -152,7 +139,7 @@ func (c *call) judge(ctx context.Context) {
 		c.judgeResponse(ctx, c.latest.Resp)
 	}
 	if c.latest.Delegated { // the Transport further in does the pacing
-		c.verdict.outcome = unknown
+		c.verdict.outcome = pace.Unknown
 	}
 	if c.verdict.retry && !complete {
 		c.decideRetry(ctx)
@@ -168,7 +155,7 @@ func (c *call) judgeError(ctx context.Context, err error) (complete bool) {
 	}
 	v.retry, v.noEffect = !f.final && !neterr.Permanent(err), c.latest.Unsent
 	if !v.retry {
-		v.outcome = unknown
+		v.outcome = pace.Unknown
 	}
 	if c.ShouldRetry != nil {
 		v.retry = c.ShouldRetry(c.req, nil, err)
@@ -240,7 +227,7 @@ func (c *call) readCode(ctx context.Context) (start []byte, effectUnknown bool) 
 
 // throttle makes v the verdict on a refusal that IsThrottle named.
 func (v *verdict) throttle(wait time.Duration) {
-	v.outcome, v.retry, v.noEffect, v.refund = throttled, true, true, true
+	v.outcome, v.retry, v.noEffect, v.refund = pace.Throttled, true, true, true
 	v.signal.Throttled, v.signal.Final, v.signal.PartlyApplied = true, false, false
 	if wait > 0 {
 		v.signal.Delay = max(v.signal.Delay, wait)

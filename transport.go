@@ -201,7 +201,7 @@ func (c *call) configure() {
 	pace := &c.retrier.pace
 	if !c.DisablePacing {
 		pace.join(cmp.Or(p.Pacer, &c.pacer), p, c.settings.key)
-		pace.call.Request = c.req
+		pace.call.Host, pace.call.Request = c.req.URL.Host, c.req
 	}
 	if own := &c.pacer.counts; pace.counts[1] != own {
 		pace.counts[0] = own

@@ -155,6 +155,9 @@ var ErrUnretryable = errors.New("retry: unretryable")
 // ErrQuotaExceeded is retry.ErrQuotaExceeded.
 var ErrQuotaExceeded = errors.New("retry: quota exceeded")
 
+// ErrOverloaded is retry.ErrOverloaded.
+var ErrOverloaded = errors.New("retry: overloaded")
+
 // ErrDeadline refuses a wait that could not end before the context's deadline.
 var ErrDeadline = fmt.Errorf("retry: rate limit wait would pass the deadline: %w", context.DeadlineExceeded)
 
@@ -166,6 +169,16 @@ func (s Spent) Error() string {
 }
 
 func (Spent) Unwrap() error { return ErrQuotaExceeded }
+
+// Overloaded is the error of a call that would have to wait past its MaxWait. It is
+// about how long the wait would be.
+type Overloaded time.Duration
+
+func (o Overloaded) Error() string {
+	return fmt.Sprintf("%v: the call would be held for %v, past MaxWait", ErrOverloaded, time.Duration(o).Round(time.Millisecond))
+}
+
+func (Overloaded) Unwrap() error { return ErrOverloaded }
 
 // ValidateQuota returns an error if a quota with these settings admits nothing.
 func ValidateQuota(interval time.Duration, n int) error {

@@ -1,7 +1,6 @@
 package pace
 
 import (
-	"hash/maphash"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -11,14 +10,6 @@ import (
 // low reports whether an announced allowance may run out soon, and so is worth following.
 func low(a *header.Quota, inFlight int) bool {
 	return a.Reset > 0 && a.Remaining <= max(a.Limit/2, float64(2*(inFlight+2*provingAnswers)))
-}
-
-// bucketOf identifies the limit that an allowance is of. It is zero if there is none.
-func bucketOf(a *header.Quota) uint64 {
-	if a.Name == "" && a.Limit <= 0 {
-		return 0
-	}
-	return maphash.String(seed, a.Name) + uint64(max(a.Limit, 0))
 }
 
 // A countdown follows the allowances that a scope's answers announce. If they show one
@@ -37,46 +28,38 @@ type countdown struct {
 const provingAnswers = 3
 
 // announced takes in the allowance in the answer to an attempt. exact is whether all the
-// scope's requests are the same, so that they are sure to share it.
-func (c *countdown) announced(a *header.Quota, sent clock.Instant, exact bool) {
-	if a.Reset == 0 {
-		c.shared = c.shared && sent < c.end // the server has stopped announcing it
-		return
-	}
+// scope's requests are the same, so that they are sure to share it. Refusals are the truth,
+// so nothing is followed if overruled, which says that they have set a pace.
+func (c *countdown) announced(a *header.Quota, sent clock.Instant, exact, overruled bool) {
 	// The server counted the request on arrival, however slow its answer was.
 	end := sent.Add(a.Reset)
 	switch same := end.Sub(c.end).Abs() <= 2*rounding; {
+	case a.Reset == 0:
+		c.shared = c.shared && sent < c.end // the server has stopped announcing it
+		return
+	case !same && end < c.end && a.Reset < 2*rounding:
+		return // a late answer from the window before
 	case same && (c.end.Sub(sent) > rounding || a.Remaining <= c.remaining):
 		c.end, c.answers = min(c.end, end), c.answers+1
 		c.highest, c.remaining = max(c.highest, a.Remaining), min(c.remaining, a.Remaining)
-	case end < c.end && a.Reset < 2*rounding:
-		return // a late answer from the window before
 	default:
 		// A bucket's reset moves before it is reached. A sliding window is not full after one.
 		early := c.end.Sub(sent)
 		c.moving = early > 2*rounding || early.Abs() <= 2*rounding && (c.moving || c.remaining == 0 && a.Remaining+1 < a.Limit/2)
 		c.end, c.highest, c.remaining, c.answers = end, a.Remaining, a.Remaining, 1
 	}
-	if c.moving || a.Refills || c.highest-c.remaining+1 < c.answers {
+	if overruled || c.moving || a.Refills || c.highest-c.remaining+1 < c.answers {
 		c.shared = false
 	} else if (exact || c.answers >= provingAnswers) && a.Reset > 2*rounding { // a nearer reset is mostly rounding
 		c.shared = true
 	}
 }
 
-// spentFor returns how long a refusal's allowance says that there will be no room.
-func (c *countdown) spentFor(a *header.Quota) time.Duration {
-	if a.Remaining > 0 || a.Refills || c.moving {
-		return 0
-	}
-	return a.Reset
-}
-
 // opens returns when there is room for another attempt. Those in flight are counted
 // although the server may have counted them too; their answers put that right. After the
 // reset they go gently, until one brings back the new allowance.
-func (c *countdown) opens(inFlight int) clock.Instant {
-	short := float64(inFlight) - c.remaining
+func (c *countdown) opens(inFlight float64) clock.Instant {
+	short := inFlight - c.remaining
 	if !c.shared || short < 0 {
 		return 0
 	}

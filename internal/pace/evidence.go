@@ -4,59 +4,45 @@ package pace
 // one bad backend in four. Only a trial at a slower pace can tell: under a limit the share
 // that is refused falls, and under noise it stays.
 type evidence struct {
-	fast, slowed tally
-	noise        float64 // the share of refusals that is taken to be usual
-	excess       float64 // refusals at full speed, beyond the tolerated share
-	credit       float64 // how many more times slowed attempts may be refused before it is noise
-	run          float64 // refusals in a row
-	untried      float64 // refusals that have passed for heavy noise since the last trial
-}
-
-type tally struct{ refused, served float64 }
-
-// share returns the share refused, leaving out this many of the refusals. It errs low
-// while there have been few attempts.
-func (t tally) share(leftOut float64) float64 {
-	refused := max(0, t.refused-leftOut)
-	return refused / (refused + t.served + 2)
+	noise              float64 // the share of refusals that is taken to be usual
+	excess             float64 // refusals at full speed, beyond what noise explains
+	refusals, attempts float64 // at full speed, since the refusal with which the excess began
+	servedSlowly       float64 // in this trial
+	credit             float64 // how many more times slowed attempts may be refused before it is noise
+	run                float64 // refusals in a row
 }
 
 const (
 	// Refusing fewer than this share is no reason to slow the rest.
-	toleratedShare = 0.03
-	// No share above this is taken to be usual. It lets half be refused.
-	mostNoise = 0.3
-	// convincing is the excess of 429s at which a trial starts. It takes three times as many 503s.
+	toleratedShare = 0.02
+	// No share above this is taken to be usual. It lets over a third be refused.
+	mostNoise = 0.2
+	// convincing is how many more events than expected are no longer chance.
 	convincing = 3
 	// Slowing down is worth it if it cuts the share refused to this part of what it was.
-	helpful = 0.4
-	// maxCredit lets a limit that has been proved survive a bad stretch. A 429 starts with half.
-	maxCredit = 12
-	// memory is roughly how many attempts at full speed the shares rest on.
+	helpful = 0.35
+	// maxCredit lets a limit that has been proved survive a bad stretch.
+	maxCredit = 14
+	// memory is roughly how many attempts the usual share rests on.
 	memory = 250
 )
 
-// byChance returns how many refusals together are still no sign of a limit.
-func byChance(throttled bool) float64 {
-	if throttled {
-		return convincing
-	}
-	return 3 * convincing
-}
+// trials has, for each kind of refusal, how many together are still no sign of a limit, and
+// the credit with which a trial then starts. A 503 is doubted more, since it is so often noise.
+var trials = [...]struct{ byChance, credit float64 }{Busy: {3 * convincing, 1}, Throttled: {convincing, maxCredit / 2}}
+
+// share returns the share that was refused at full speed. The few refusals that start a
+// trial are left out, since chance brings such a run sooner or later.
+func (e *evidence) share() float64 { return max(0, e.refusals-convincing) / max(1, e.attempts) }
 
 // sentFast takes in an attempt that was not slowed. refused is 1 or 0.
 func (e *evidence) sentFast(refused float64) {
-	// Until there is noise, the successes before a limit is met say nothing of its share.
-	if e.excess == 0 && e.noise < toleratedShare {
-		e.fast = tally{}
+	if e.excess == 0 && refused > 0 {
+		e.refusals, e.attempts = 0, 0
 	}
-	const keep = 1 - 1.0/memory
-	e.fast = tally{keep*e.fast.refused + refused, keep*e.fast.served + 1 - refused}
+	e.refusals, e.attempts = e.refusals+refused, e.attempts+1
 	// Up to about twice the usual share is tolerated, since noise varies that much by chance.
-	e.excess = max(0, e.excess+refused-toleratedShare-e.noise*(2-e.noise))
-	if e.noise > mostNoise/2 {
-		e.untried += refused
-	}
+	e.excess = min(max(0, e.excess+refused-toleratedShare-e.noise*(2-e.noise)), maxCredit)
 	e.noise = min(e.noise+(refused-e.noise)/memory, mostNoise)
 }
 
@@ -66,57 +52,38 @@ func (e *evidence) served(slowed, forced bool) {
 	if !slowed {
 		e.sentFast(0)
 	} else if !forced {
-		e.slowed.served++
-		// A success earns more, the larger the share that was refused at full speed. The few
-		// refusals that started the trial are left out: chance brings such a run sooner or later.
-		earned := helpful * e.fast.share(convincing)
-		// That share is old news after a while. In the end successes earn only the one refusal
-		// that a climb costs, or noise after a burst of refusals would lower the rate for ever.
-		most := 1.0/calmRequests + convincing/e.slowed.served
-		e.credit = min(e.credit+min(earned, most), maxCredit)
+		e.servedSlowly++
+		// A success earns more, the larger the share that was refused at full speed. That share
+		// is old news after a while. In the end successes earn only what the climbs cost, or
+		// noise after a burst of refusals would lower the rate for ever.
+		e.credit = min(e.credit+min(helpful*e.share(), toleratedShare+convincing/e.servedSlowly), maxCredit)
 	}
 }
 
 // refused takes in a refusal, as served does a success.
-func (e *evidence) refused(slowed, forced, throttled bool) {
-	if !slowed {
+func (e *evidence) refused(slowed, forced bool, kind Kind) {
+	// A run of refusals is one event, unless it has yet to be shown that 503s are a limit.
+	if unproved := kind == Busy && e.credit < convincing; !slowed {
 		e.sentFast(1)
-	} else if !forced {
-		e.slowed.refused++
-		if e.run == 0 || e.onTrial(throttled) { // otherwise a run of refusals is one event
-			e.credit--
-		}
+	} else if !forced && (e.run == 0 || unproved) {
+		e.credit--
 	}
 	e.run++
-	if surplus := e.run - byChance(throttled); surplus > 0 { // noise seldom refuses so many in a row
+	if surplus := e.run - trials[kind].byChance; surplus > 0 { // noise seldom refuses so many in a row
 		e.credit = max(e.credit, surplus)
 	}
 }
 
-// needsTrial reports whether to slow down. A trial can be wrong, so heavy noise is tried
-// again now and then. Otherwise a limit that was once taken for it would never be found.
-func (e *evidence) needsTrial(throttled bool) bool {
-	return e.excess >= byChance(throttled) || e.untried >= memory/2
-}
-
-// startTrial sets the credit for slowing down. A 503 gets little, since it is so often noise.
-func (e *evidence) startTrial(throttled bool) {
-	e.credit, e.untried = 1, 0
-	if throttled {
-		e.credit = maxCredit / 2
+// dismissed reports whether slowing down has failed to help. If so, it puts the refusals
+// so far down to noise.
+func (e *evidence) dismissed() bool {
+	failed := e.credit < 0
+	if failed {
+		*e = evidence{noise: max(e.noise, e.refusals/(e.attempts+2))}
 	}
+	return failed
 }
 
-// onTrial reports whether it has yet to be shown that 503s are a limit.
-func (e *evidence) onTrial(throttled bool) bool { return !throttled && e.credit < convincing }
-
-// weak reports whether too few were refused at full speed, or too small a share, for a
-// call to be failed on the strength of it.
-func (e *evidence) weak() bool {
-	return e.fast.refused < byChance(false) || e.fast.share(convincing) < helpful*3/4
-}
-
-// dismiss puts the refusals so far down to noise.
-func (e *evidence) dismiss() {
-	*e = evidence{fast: e.fast, noise: min(e.slowed.share(0), e.fast.share(0))}
-}
+// weak reports whether too few were refused at full speed, or a share that noise could explain,
+// for a call to be failed on the strength of it.
+func (e *evidence) weak() bool { return e.excess < 4*convincing || e.share() < 2*mostNoise }

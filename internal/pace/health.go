@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/retry/retry/internal/clock"
+	"github.com/retry/retry/internal/limit"
 	"github.com/retry/retry/internal/trait"
 )
 
@@ -81,7 +82,7 @@ func (h *health) probe(traits *trait.Values, left time.Duration, now clock.Insta
 		wait += shortestProbe
 	}
 	if wait > 0 && left/2 <= h.allowed {
-		return Overloaded(wait)
+		return limit.Overloaded(wait)
 	}
 	h.probedAt, h.allowed, h.probed = now, left, *traits
 	return nil

@@ -1,7 +1,6 @@
 package pace
 
 import (
-	"slices"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -14,8 +13,8 @@ import (
 // between them, is its rate. An attempt counts as accepted until it is refused, so slow
 // answers delay nothing.
 type meter struct {
-	accepted float64 // in all
-	spells   []spell // oldest first; the first only marks when counting began
+	served, inFlight float64
+	spells           []spell // oldest first; the first only marks where counting begins
 }
 
 // A spell is a stretch of time in which nothing was accepted.
@@ -28,21 +27,22 @@ type spell struct {
 const (
 	// leastSample is how many accepted attempts a measure should rest on. Each spell has
 	// one before it at least, so that is also how many spells are worth keeping.
-	leastSample = 12
+	leastSample = 15
 	// A long spell is the closed part of a window. Its measure starts at an earlier spell
 	// that lasted at least this share as long, and not at a stray refusal in mid-window.
-	likeLength = 0.7
+	likeLength = 0.9
 )
 
 func (m *meter) last() *spell { return &m.spells[len(m.spells)-1] }
 
-// refused takes back an attempt that was sent at the instant sent.
+// accepted returns how many attempts have been accepted in all.
+func (m *meter) accepted() float64 { return m.served + m.inFlight }
+
+// refused takes in the refusal of an attempt that was sent at the instant sent, and is no longer in flight.
 func (m *meter) refused(sent, now clock.Instant) {
 	if len(m.spells) == 1 || sent > m.last().to {
-		m.spells = append(m.spells, spell{from: sent, to: now, accepted: m.accepted})
-		m.spells = slices.Delete(m.spells, 1, max(1, len(m.spells)-leastSample))
+		m.spells = append(m.spells[max(0, len(m.spells)-leastSample):], spell{from: sent, to: now, accepted: m.accepted() + 1})
 	}
-	m.accepted--
 	m.last().accepted--
 	if n := len(m.spells); n > 2 && m.last().accepted <= m.spells[n-2].accepted {
 		m.spells = append(m.spells[:n-2], spell{m.spells[n-2].from, m.last().to, m.last().accepted, true})
@@ -61,6 +61,14 @@ func (m *meter) incident(now clock.Instant) bool {
 // lastRun returns how many were accepted just before the last spell, or 1 if none were.
 func (m *meter) lastRun() float64 {
 	return max(1, m.last().accepted-m.spells[max(0, len(m.spells)-2)].accepted)
+}
+
+// longestSpell returns the length of the longest that is still kept.
+func (m *meter) longestSpell() (longest time.Duration) {
+	for _, s := range m.spells[1:] {
+		longest = max(longest, s.to.Sub(s.from))
+	}
+	return longest
 }
 
 // rate returns the attempts accepted in a second, up to the end of the last spell. No

@@ -16,7 +16,6 @@ import (
 	"cmp"
 	"hash/maphash"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -29,8 +28,8 @@ type Kind uint8
 
 // The kinds of Outcome.
 const (
-	Unknown   Kind = iota // it says nothing of the service
-	Served                // the service did its work, even if the answer was no
+	Unknown   Kind = iota // it says nothing of the service: the caller cancelled, the fault was ours, or an inner loop has the facts
+	Served                // the service gave its answer, even if that was no, or a failure that no retry would change
 	Expired               // the caller's deadline passed first
 	Failed                // the service is in trouble
 	Busy                  // either Failed or Throttled: only slowing down will tell
@@ -55,15 +54,14 @@ type Advice struct {
 // AdmitAtOnce and if need be Admit, then Leave if the attempt has waited elsewhere
 // since, and then Done.
 type Call struct {
-	// Request's host and Key name the service. No scope binds another
-	// service. Request is nil for a function's call.
-	Request *http.Request
-	Key     string
+	Host, Key string        // name the service; no scope binds another service
+	Request   *http.Request // nil for a function's call
 
-	MaxWait    time.Duration // if positive, in all; a call that would wait longer is Overloaded
-	MaxHold    time.Duration // the longest pause that a server can impose
-	MaxBackoff time.Duration // the longest of the call's own backoffs
-	Retries    int           // that it would make with no Pacer, or math.MaxInt for no end
+	MaxWait  time.Duration // if positive, in all; a call that would wait longer is Overloaded
+	MaxHold  time.Duration // the longest pause that a server can impose
+	Patience time.Duration // the longest of the call's own backoffs, or clock.Forever if it never gives up
+	Retries  int           // that it would make with no Pacer
+	StartBy  clock.Instant // the latest for its next attempt to leave, or zero
 
 	progress
 	service uint64
@@ -110,23 +108,14 @@ func (c *Call) traits() *trait.Values {
 var seed = maphash.MakeSeed()
 
 // A Pacer is safe for concurrent use. The zero value is ready.
-type Pacer struct{ shards [256]atomic.Pointer[shard] }
+type Pacer struct{ shards [128]shard }
 
 // AdmitAtOnce admits the call's next attempt and reports true, if its service is in
 // no trouble.
 func (p *Pacer) AdmitAtOnce(c *Call) bool {
 	if c.shard == nil {
-		if c.Request != nil {
-			c.service = maphash.String(seed, c.Request.URL.Host)
-		}
-		if c.Key != "" {
-			c.service = maphash.Comparable(seed, [2]uint64{c.service, maphash.String(seed, c.Key)})
-		}
-		slot := &p.shards[c.service%uint64(len(p.shards))]
-		if slot.Load() == nil {
-			slot.CompareAndSwap(nil, new(shard))
-		}
-		c.shard = slot.Load()
+		c.service = maphash.String(seed, c.Host) - 2*maphash.String(seed, c.Key)
+		c.shard = &p.shards[c.service%uint64(len(p.shards))]
 	}
 	if c.shard.watched.Load() {
 		return false
@@ -137,15 +126,11 @@ func (p *Pacer) AdmitAtOnce(c *Call) bool {
 
 // Done records how the admitted attempt ended.
 func (c *Call) Done(o *Outcome) (advice Advice) {
-	s := c.shard
-	warned := low(&o.Allowance, int(s.inFlight.Load())-1)
-	if other := s.servedBy.Load() != c.service; o.Kind == Served && (other || int64(c.ticket.sent) > s.servedAt.Load()) {
-		s.servedAt.Store(int64(c.ticket.sent))
-		if other { // a store costs more than a load
-			s.servedBy.Store(c.service)
-		}
+	s, t := c.shard, c.ticket
+	if o.Kind == Served {
+		s.countServed(c)
 	}
-	if s.watched.Load() || o.Kind > Served || warned {
+	if warned := low(&o.Allowance, int(s.inFlight.Load())-1); s.watched.Load() || o.Kind > Served || warned {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		now := clock.Now()
@@ -157,7 +142,7 @@ func (c *Call) Done(o *Outcome) (advice Advice) {
 	} else {
 		s.inFlight.Add(-1)
 	}
-	c.ticket, c.progress = ticket{}, progress{c.attempts + 1, o.Kind, c.ticket.sent, o.Delay, c.waited}
+	c.ticket, c.progress = ticket{}, progress{c.attempts + int(min(o.Kind, Served)), o.Kind, t.sent, o.Delay, c.waited}
 	return advice
 }
 
@@ -172,52 +157,52 @@ func (c *Call) learnFault(o *Outcome, now clock.Instant) {
 	} else if sc != nil {
 		sc.health.served(earnedBySuccess+float64(min(c.attempts, 1)), c.ticket.sent) // a retry that works is refunded
 	}
+	// A service that has not been heard from lately counts as serving until its 503s began,
+	// if another attempt may yet be served.
+	if sc := c.covering(faults); o.Kind == Busy && c.shard.inFlight.Load() > 0 && sc.health.failingSince.Sub(sc.answeredAt) > busyGrace {
+		sc.servedAt = max(sc.servedAt, sc.health.failingSince)
+	}
 }
 
-// serving reports whether the call's 503 may be a limit, because there was a success not
-// long ago. A limit that has shown itself in 503s may stay shut for a whole window.
-func (c *Call) serving(now clock.Instant) bool {
-	grace := busyGrace
-	if sc := c.covering(limits); sc != nil && sc.controller.reopened && !sc.controller.throttles {
+// mayBeLimit reports whether the call's 503 may be a limit, and not an outage. That takes a
+// success not long ago, though a limit that is known to answer 503 may stay shut for a window.
+// A server that is saying 429 for its limit means something else by 503.
+func (c *Call) mayBeLimit(now clock.Instant) bool {
+	limited, failing, grace := c.covering(limits), c.covering(faults), busyGrace
+	if limited != nil && limited.controller.throttles && limited.controller.state != free {
+		return false
+	} else if limited != nil && limited.controller.reopened && !limited.controller.throttles {
 		grace = longestWindow
 	}
-	sc := c.covering(faults)
-	return sc != nil && now.Sub(sc.servedAt) < grace
+	return failing != nil && now.Sub(failing.servedAt) < grace
 }
 
 // learnLimit passes on what an outcome shows of a limit. warned is whether it announced
 // one that is running out.
-func (c *Call) learnLimit(o *Outcome, warned bool, now clock.Instant) (advice Advice) {
-	t, refused, outage := c.ticket, o.Kind >= Busy, o.Kind == Busy && !c.serving(now)
-	if refused {
-		defer c.shard.accepted.Add(-1) // last, since a scope that inherits now takes it off itself
-		// Others that are in flight may yet be served, if answers are slow.
-		advice.Excused = !outage || c.shard.inFlight.Load() > 0
+func (c *Call) learnLimit(o *Outcome, warned bool, now clock.Instant) Advice {
+	if o.Kind == Busy && !c.mayBeLimit(now) { // an outage is the retry budget's job
+		if sc := c.covering(limits); sc != nil && !sc.controller.throttles {
+			sc.controller.letGo()
+		}
+		return Advice{}
 	}
-	if sc := c.covering(limits); o.Kind == Busy && sc != nil && sc.controller.throttles {
-		return advice // a server that says 429 for its limit means something else by 503
-	}
-	sc := c.learner(limits, refused || warned, bucketOf(&o.Allowance), now)
+	t, refused := c.ticket, o.Kind >= Busy
+	sc := c.learner(limits, refused || warned, max(o.Allowance.Limit, 0), now)
 	if sc == nil {
-		return advice
+		return Advice{Excused: refused}
 	}
-	k := &sc.controller
-	if !sc.counts(t) { // it was sent before it was known to belong here
-		k.meter.accepted++
-	}
-	if refused {
-		k.refused(t, o.Kind == Throttled, cmp.Or(o.Delay, sc.countdown.spentFor(&o.Allowance)), now)
-	} else {
+	k, advice := &sc.controller, Advice{Excused: refused, Refills: sc.countdown.moving || o.Allowance.Refills}
+	switch {
+	case !refused:
 		k.accepted(t, now)
-		sc.countdown.announced(&o.Allowance, t.sent, sc.pattern.Width() == 0)
+		sc.countdown.announced(&o.Allowance, t.sent, sc.pattern.Width() == 0, k.state != free)
 		sc.health.served(earnedUnderLimit, t.sent)
-	}
-	// An outage is the retry budget's job. But at first it may be a cap, whose answers are still to come.
-	if outage && (k.state != capped || now.Sub(k.refusingSince) > busyGrace) {
-		k.letGo()
+	case o.Delay == 0 && o.Allowance.Remaining == 0 && !advice.Refills: // the reset stands for a delay
+		k.refused(t, o.Kind, o.Allowance.Reset, now)
+	default:
+		k.refused(t, o.Kind, o.Delay, now)
 	}
 	sc.troubledAt = max(sc.troubledAt, min(sc.heldUntil(), now.Add(24*time.Hour)))
-	advice.Refills = sc.countdown.moving || o.Allowance.Refills
 	// Other processes are told to wait only if nothing at all is being served.
 	if sc.servedAt <= cmp.Or(k.refusingSince, t.sent) {
 		advice.Hold = sc.heldUntil().Sub(now)

@@ -1,7 +1,6 @@
 package pace
 
 import (
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -24,13 +23,12 @@ const (
 // A scope is a set of requests that are in the same trouble, what has been learned
 // about them, and the queue in which they wait.
 type scope struct {
-	service  uint64
-	concern  concern
-	pattern  trait.Pattern
-	label    string
-	bucket   uint64 // which of the server's allowances it announces, or zero
-	narrowed bool   // it was split from a wider scope, and is never widened
-	waiters  *queue.Queue
+	service uint64
+	concern concern
+	pattern trait.Pattern
+	label   string
+	limit   float64 // the size of the allowance that its answers announce, or zero
+	waiters *queue.Queue
 
 	controller controller
 	countdown  countdown
@@ -47,11 +45,11 @@ type scope struct {
 // attempt takes no lock, and only adds to the counts that a new scope starts from.
 // Services that share a shard share those counts.
 type shard struct {
-	watched         atomic.Bool // it has a scope
-	inFlight        atomic.Int64
-	accepted, since atomic.Int64  // the attempts that were sent and not refused, and from which instant
-	servedAt        atomic.Int64  // when the latest attempt that succeeded was sent
-	servedBy        atomic.Uint64 // its service
+	watched       atomic.Bool // it has a scope
+	inFlight      atomic.Int64
+	served, since atomic.Int64  // the attempts that succeeded, and from which instant
+	servedAt      atomic.Int64  // when one of the latest of those was sent
+	servedBy      atomic.Uint64 // its service
 
 	mu     sync.Mutex // guards scopes, and all that is in them
 	scopes []*scope
@@ -69,49 +67,60 @@ func (s *shard) sent(c *Call, now clock.Instant) {
 	c.ticket.sent = now
 	if age := now.Sub(clock.Instant(s.since.Load())); age.Abs() > 2*longestWindow {
 		s.since.Store(int64(now))
-		s.accepted.Store(0)
+		s.served.Store(0)
 	} else if age > longestWindow { // the older half fades, so that steady traffic always has a past
 		s.since.Store(int64(now.Add(-age / 2)))
-		s.accepted.Store(s.accepted.Load() / 2)
+		s.served.Store(s.served.Load() / 2)
 	}
-	s.accepted.Add(1)
 	s.inFlight.Add(1)
+}
+
+// countServed counts the success of the call's attempt.
+func (s *shard) countServed(c *Call) {
+	s.served.Add(1)
+	if s.servedBy.Load() != c.service || c.ticket.sent.Sub(clock.Instant(s.servedAt.Load())) > rounding {
+		s.servedAt.Store(int64(c.ticket.sent)) // only now and then, since a store costs more than a load
+		s.servedBy.Store(c.service)
+	}
 }
 
 // release stops counting the call's attempt as in flight, and forgets idle scopes.
 func (s *shard) release(c *Call, served bool, now clock.Instant) {
-	inFlight := int(s.inFlight.Add(-1)) // under the lock, or a new scope would count it out twice
+	inFlight := float64(s.inFlight.Add(-1)) // under the lock, or a new scope would count it out twice
 	for _, sc := range s.scopes {
 		sc.waiters.Wake() // they look once the lock is free, when the outcome has been learned
 		if served && sc.service == c.service {
 			sc.servedAt, sc.answeredAt = max(sc.servedAt, c.ticket.sent), now
 		}
-		if k := &sc.controller; sc.counts(c.ticket) || k.inFlight > inFlight { // some may have ended unseen
-			k.inFlight = max(0, min(k.inFlight-1, inFlight))
+		// A scope counts the attempts that it bound or inherited. Some of those may have ended unseen.
+		if m := &sc.controller.meter; c.ticket.scope == sc || c.ticket.sent <= sc.inheritedAt || m.inFlight > inFlight {
+			m.inFlight = max(0, min(m.inFlight-1, inFlight))
 		}
 	}
-	s.forget(func(sc *scope) bool { return sc.idle(now) })
+	s.scopes = slices.DeleteFunc(s.scopes, func(sc *scope) bool { return sc.idle(now) })
+	s.watched.Store(len(s.scopes) > 0)
 }
 
 // inherit gives a scope the shard's counts, when it comes to bind requests that it has
 // not been counting. Some may be another scope's, but a rate that starts too high harms no one.
 func (s *shard) inherit(sc *scope, now clock.Instant) {
-	sc.controller.inFlight, sc.inheritedAt = int(s.inFlight.Load()), now
-	// Counting began just before since, so that an attempt sent at that instant is after it.
-	sc.controller.meter = meter{float64(s.accepted.Load()), []spell{{to: clock.Instant(s.since.Load()) - 1}}}
+	began := spell{to: clock.Instant(s.since.Load()) - 1} // so that an attempt that was sent at since is after it
+	sc.controller.meter, sc.inheritedAt = meter{float64(s.served.Load()), float64(s.inFlight.Load()), []spell{began}}, now
 }
-
-// counts reports whether an attempt is in the scope's counts.
-func (sc *scope) counts(t ticket) bool { return t.scope == sc || t.sent <= sc.inheritedAt }
 
 // idle reports whether the scope can be forgotten.
 func (sc *scope) idle(now clock.Instant) bool {
 	return now.Sub(sc.troubledAt) > forgetAfter && sc.waiters.Len() == 0
 }
 
-func (s *shard) forget(which func(*scope) bool) {
-	s.scopes = slices.DeleteFunc(s.scopes, which)
-	s.watched.Store(len(s.scopes) > 0)
+// opens returns when the scope's next attempt may go.
+func (sc *scope) opens() clock.Instant {
+	return max(sc.controller.opens(), sc.countdown.opens(sc.controller.meter.inFlight))
+}
+
+// heldUntil returns the end of a pause that the server has credibly asked for.
+func (sc *scope) heldUntil() clock.Instant {
+	return max(sc.controller.heldUntil, sc.countdown.opens(0))
 }
 
 // requeue has every waiter look again at where it belongs. Those that stay keep their order.
@@ -143,34 +152,24 @@ func (c *Call) binding(about concern) *scope {
 // whatever its traits say.
 func (c *Call) keepsBeingRefused() bool { return c.attempts >= 2 && c.last >= Busy }
 
-// cover returns a scope for a call in trouble that has none. It widens the nearest, if
-// that is of a single request or differs in just one trait, and otherwise makes one.
-func (c *Call) cover(about concern, bucket uint64, now clock.Instant) *scope {
-	var nearest *scope
-	least := math.MaxInt
+// cover returns a scope for a call in trouble that has none: one that is near enough to
+// widen, or else a new one. Requests that announce different limits are kept apart.
+func (c *Call) cover(about concern, limit float64, now clock.Instant) *scope {
 	for _, sc := range c.shard.scopes {
-		alike := sc.service == c.service && sc.concern == about && sc.bucket == bucket && !sc.narrowed
-		if distance := sc.pattern.Distance(c.traits()); alike && distance < least && (distance <= 1 || sc.pattern.Width() == 0) {
-			nearest, least = sc, distance
+		if sc.service == c.service && sc.concern == about && sc.limit == limit && sc.pattern.Widen(c.traits()) {
+			sc.label = sc.pattern.Label(c.Request)
+			return sc
 		}
 	}
-	if nearest == nil {
-		return c.add(&scope{concern: about, bucket: bucket, pattern: trait.Exactly(c.traits())}, now)
-	}
-	nearest.pattern.Widen(c.traits())
-	nearest.label = nearest.pattern.Label(c.Request)
-	return nearest
+	return c.add(&scope{concern: about, limit: limit, pattern: trait.Exactly(c.traits())}, now)
 }
 
 // add completes a new scope for the call, and keeps it. If the shard is full, that is in
-// place of the scope whose trouble is oldest.
+// place of the oldest in which no call is waiting.
 func (c *Call) add(sc *scope, now clock.Instant) *scope {
 	s := c.shard
-	var oldest *scope
-	for _, old := range s.scopes {
-		if len(s.scopes) >= maxScopes && old.waiters.Len() == 0 && (oldest == nil || old.troubledAt < oldest.troubledAt) {
-			oldest = old
-		}
+	if i := slices.IndexFunc(s.scopes, func(old *scope) bool { return old.waiters.Len() == 0 }); i >= 0 && len(s.scopes) >= maxScopes {
+		s.scopes = slices.Delete(s.scopes, i, i+1)
 	}
 	sc.service, sc.label, sc.waiters, sc.troubledAt = c.service, sc.pattern.Label(c.Request), new(queue.Queue), now
 	if s.servedBy.Load() == c.service {
@@ -178,16 +177,16 @@ func (c *Call) add(sc *scope, now clock.Instant) *scope {
 	}
 	s.inherit(sc, now)
 	s.scopes = append(s.scopes, sc)
-	s.forget(func(old *scope) bool { return old == oldest })
+	s.watched.Store(true)
 	return sc
 }
 
 // learner tells the call's pattern whether it met trouble, and returns the scope that
 // should learn the details. It returns nil if the call is bound by none.
-func (c *Call) learner(about concern, trouble bool, bucket uint64, now clock.Instant) *scope {
+func (c *Call) learner(about concern, trouble bool, limit float64, now clock.Instant) *scope {
 	sc := c.covering(about)
-	if trouble && (sc == nil || bucket != 0 && sc.bucket != 0 && sc.bucket != bucket) {
-		sc = c.cover(about, bucket, now)
+	if trouble && (sc == nil || limit > 0 && sc.limit > 0 && sc.limit != limit) {
+		sc = c.cover(about, limit, now)
 	}
 	if sc == nil {
 		return nil
@@ -198,7 +197,7 @@ func (c *Call) learner(about concern, trouble bool, bucket uint64, now clock.Ins
 		sc.troubledAt = max(sc.troubledAt, now)
 		if culprit := p.Troubled(c.traits(), c.attempts > 0); culprit != 0 {
 			k.letGo()
-			return c.add(&scope{concern: about, narrowed: true, pattern: p.Narrowed(c.traits(), culprit)}, now)
+			return c.add(&scope{concern: about, pattern: p.Narrowed(c.traits(), culprit)}, now)
 		}
 	} else {
 		// One success proves that a request does not share a fault. It proves the same of
@@ -206,13 +205,12 @@ func (c *Call) learner(about concern, trouble bool, bucket uint64, now clock.Ins
 		apart := !wasBound && k.state == blocked && c.ticket.sent.Sub(k.refusingSince) > 2*rounding
 		p.Spared(c.traits(), about == faults || apart)
 	}
-	if p.Open()&^wasOpen != 0 { // what was learned of the members may not hold for the rest
-		k.ramp()
-		c.shard.inherit(sc, now)
-	} else if p.Open() != wasOpen {
+	if wasOpen&^p.Open() != 0 {
 		sc.requeue()
 	}
-	if !wasBound && !p.Binds(c.traits()) {
+	if p.Open()&^wasOpen != 0 { // what was measured of the members does not hold for the rest
+		c.shard.inherit(sc, now)
+	} else if !wasBound && (k.state != free || !p.Binds(c.traits())) { // it kept no pace, so it says nothing of that
 		return nil
 	}
 	if !wasBound { // a newcomer gets the chance to succeed

@@ -2,7 +2,6 @@ package pace
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -28,15 +27,15 @@ type Status struct {
 // Statuses describes the scopes that are holding calls.
 func (p *Pacer) Statuses() (all []Status) {
 	for i := range p.shards {
-		if s := p.shards[i].Load(); s != nil {
-			s.mu.Lock()
-			for _, sc := range s.scopes {
-				all = append(all, sc.status(clock.Now()))
+		p.shards[i].mu.Lock()
+		for _, sc := range p.shards[i].scopes {
+			if status := sc.status(clock.Now()); status.Reason != "" {
+				all = append(all, status)
 			}
-			s.mu.Unlock()
 		}
+		p.shards[i].mu.Unlock()
 	}
-	return slices.DeleteFunc(all, func(s Status) bool { return s.Reason == "" })
+	return all
 }
 
 // status has no Reason if the scope is holding nothing.

@@ -4,26 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"math"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/limit"
 )
-
-// Overloaded is the error of a call that would have to wait past its MaxWait. It is
-// about how long the wait would be.
-type Overloaded time.Duration
-
-func (o Overloaded) Error() string {
-	return fmt.Sprintf("%v: the call would be held for %v, past MaxWait", ErrOverloaded, time.Duration(o).Round(time.Millisecond))
-}
-
-func (Overloaded) Unwrap() error { return ErrOverloaded }
-
-// ErrOverloaded is retry.ErrOverloaded.
-var ErrOverloaded = errors.New("retry: overloaded")
 
 const (
 	// longestWindow is a minute, the longest common window of a limit, and some slack.
@@ -36,73 +21,57 @@ const (
 )
 
 // Admit blocks until the call's next attempt may go. It fails a first attempt only if ctx
-// ends, or with Overloaded. A retry must leave by startBy, unless that is zero.
-func (c *Call) Admit(ctx context.Context, startBy clock.Instant) error {
+// ends, or with limit.Overloaded. It holds the shard's lock, except while it sleeps.
+func (c *Call) Admit(ctx context.Context) (err error) {
 	c.shard.mu.Lock()
 	defer c.shard.mu.Unlock()
 	if sc := c.covering(limits); sc != nil && c.attempts == 0 && sc.pattern.Arrived(c.traits()) {
 		sc.requeue()
 	}
-	w := waiter{c, clock.Now(), startBy}
-	err := w.awaitHealth(ctx)
-	if err == nil {
-		err = w.awaitTurn(ctx)
+	if sc := c.binding(faults); sc != nil && c.MaxWait > 0 && sc.health.down(clock.Now()) {
+		err = sc.health.probe(c.traits(), clock.Left(ctx), clock.Now()) // the circuit breaker
+	} else if err = c.awaitTurn(ctx); err == nil {
+		err = c.awaitBudget(ctx) // last, because a 503 can prove an outage while its retry waits for a turn
 	}
-	if err == nil {
-		c.shard.sent(c, w.now)
+	if err != nil {
+		return err
 	}
-	return err
+	c.shard.sent(c, clock.Now())
+	if c.ticket.scope = c.binding(limits); c.ticket.scope != nil {
+		c.ticket.scope.controller.sent(c.ticket.sent)
+	}
+	return nil
 }
 
 // Leave reports whether an admitted attempt that has since waited elsewhere may still go.
-// If not, it is as if it had never been admitted. That other queue may have filled before
-// the limit was known.
+// That other queue may have filled before the latest refusal. If so, the caller ends the
+// attempt as Unknown, and has it admitted again.
 func (c *Call) Leave() bool {
-	s, t, now := c.shard, c.ticket, clock.Now()
-	if s.watched.Load() && !t.forced {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if sc := c.binding(limits); sc != nil {
-			k, held := &sc.controller, sc.heldUntil().Sub(now) // Admit has dealt with a hold that is too long
-			if held <= c.MaxHold && (held > 0 || k.state != free && (t.scope != sc || k.shut() && k.lastRefused > t.sent)) {
-				if sc.counts(t) {
-					k.meter.accepted--
-				}
-				s.accepted.Add(-1)
-				s.release(c, false, now)
-				c.ticket = ticket{}
-				return false
-			}
-			if k.state == paced && now.Sub(t.sent) > k.gap() { // let that queue drain, or the pace would act late
-				k.next = max(k.next, now.Add(k.gap()))
-			}
+	if c.shard.watched.Load() && !c.ticket.forced {
+		c.shard.mu.Lock()
+		defer c.shard.mu.Unlock()
+		if sc := c.binding(limits); sc != nil && sc.troubledAt > c.ticket.sent && sc.opens() > clock.Now() && !c.closed(sc) {
+			return false
 		}
 	}
-	c.ticket.sent = now
+	c.ticket.sent = clock.Now()
 	return true
-}
-
-// A waiter is one attempt on its way through Admit. It holds the shard's lock, except
-// while it sleeps.
-type waiter struct {
-	*Call
-	now, startBy clock.Instant
 }
 
 // queue waits until the call is first in its scope and opens has come, and reports whether
 // that was before until and the end of ctx. The call may change scopes meanwhile, so it
 // also returns the last one, or nil if none binds the call any more.
-func (w *waiter) queue(ctx context.Context, about concern, until clock.Instant, opens func(*scope) clock.Instant) (sc *scope, inTime bool) {
-	for sc = w.binding(about); sc != nil; sc = w.binding(about) {
-		began, q, moved := w.now, sc.waiters, false
-		w.now, inTime = q.Wait(ctx, &w.shard.mu, w.now, until, func(now clock.Instant) clock.Instant {
-			w.now, moved = now, sc.waiters != q || w.binding(about) != sc
+func (c *Call) queue(ctx context.Context, about concern, until clock.Instant, opens func(*scope) clock.Instant) (sc *scope, inTime bool) {
+	for sc = c.binding(about); sc != nil; sc = c.binding(about) {
+		began, q, moved := clock.Now(), sc.waiters, false
+		ended, inTime := q.Wait(ctx, &c.shard.mu, began, until, func(clock.Instant) clock.Instant {
+			moved = sc.waiters != q || c.binding(about) != sc
 			if moved {
 				return 0
 			}
 			return opens(sc)
 		})
-		w.waited += w.now.Sub(began)
+		c.waited += ended.Sub(began)
 		if !moved {
 			return sc, inTime
 		}
@@ -110,99 +79,53 @@ func (w *waiter) queue(ctx context.Context, about concern, until clock.Instant, 
 	return nil, true
 }
 
-// latest returns the last instant at which the attempt is worth sending, if it needs
-// this much room before the deadline.
-func (w *waiter) latest(ctx context.Context, room time.Duration) clock.Instant {
-	latest := w.now.Add(clock.Left(ctx))
-	if latest != clock.Never {
-		latest = latest.Add(-room)
+// deadlines returns two instants, neither of them past. latest is the last at which the attempt
+// is worth sending, if it needs this much room before the deadline. At overloadedAt the
+// call's MaxWait runs out.
+func (c *Call) deadlines(ctx context.Context, room time.Duration, now clock.Instant) (latest, overloadedAt clock.Instant) {
+	latest, overloadedAt = cmp.Or(c.StartBy, clock.Never), clock.Never
+	if left := clock.Left(ctx); left != clock.Forever {
+		latest = min(latest, now.Add(left-room))
 	}
-	return max(min(latest, cmp.Or(w.startBy, clock.Never)), w.now)
+	if c.MaxWait > 0 {
+		overloadedAt = now.Add(c.MaxWait - c.waited)
+	}
+	return max(latest, now), max(overloadedAt, now)
 }
 
-// overloadedAt returns when the call's MaxWait runs out.
-func (w *waiter) overloadedAt() clock.Instant {
-	if w.MaxWait <= 0 {
-		return clock.Never
-	}
-	return w.now.Add(max(0, w.MaxWait-w.waited))
-}
-
-// paysBudget reports whether the attempt retries a failure. One that will be paced does
-// not pay, since it adds no load.
-func (w *waiter) paysBudget() bool {
-	if w.last != Busy {
-		return w.last == Failed
-	}
-	sc := w.binding(limits)
-	paced := sc != nil && sc.controller.state != free && !sc.controller.throttles && w.serving(w.now)
-	return !paced
-}
-
-// awaitHealth applies the circuit breaker, and has the retry of a failure pay the budget.
-func (w *waiter) awaitHealth(ctx context.Context) error {
-	if sc := w.binding(faults); sc != nil && w.MaxWait > 0 && sc.health.down(w.now) {
-		return sc.health.probe(w.traits(), clock.Left(ctx), w.now)
-	}
-	if !w.paysBudget() {
+// awaitBudget has the retry of a failure pay the retry budget.
+func (c *Call) awaitBudget(ctx context.Context) error {
+	now := clock.Now()
+	if c.last != Failed && (c.last != Busy || c.mayBeLimit(now)) {
 		return nil
 	}
-	patience := w.MaxBackoff
-	if w.Retries == math.MaxInt {
-		patience = clock.Forever
-	} else if w.last == Busy && w.serving(w.now) {
-		patience = max(patience, busyGrace)
-	}
-	until := min(w.now.Add(patience-w.waited), w.latest(ctx, clock.Left(ctx)/2), w.overloadedAt())
-	sc, inTime := w.queue(ctx, faults, until, func(sc *scope) clock.Instant {
-		if !w.paysBudget() { // its 503 has since been taken for a limit
-			return 0
-		}
-		return sc.health.opens()
-	})
+	latest, overloadedAt := c.deadlines(ctx, clock.Left(ctx)/2, now)
+	sc, inTime := c.queue(ctx, faults, min(now.Add(c.Patience-c.waited), latest, overloadedAt), func(sc *scope) clock.Instant { return sc.health.opens() })
 	if !inTime {
 		return errors.New("the retry budget is spent")
-	}
-	if sc != nil {
-		sc.health.spend(w.now)
+	} else if sc != nil {
+		sc.health.spend(clock.Now())
 	}
 	return nil
 }
 
-// opens returns when the scope's next attempt may go. Refusals are the truth, so once
-// they have set a pace, what the server announces no longer counts.
-func (sc *scope) opens() clock.Instant {
-	if sc.controller.state == free {
-		return sc.countdown.opens(sc.controller.inFlight)
-	}
-	return sc.controller.opens()
-}
-
-// heldUntil returns the end of a pause that the server has credibly asked for.
-func (sc *scope) heldUntil() clock.Instant {
-	if sc.controller.state == free {
-		return sc.countdown.opens(0)
-	}
-	return sc.controller.heldUntil
-}
-
 // closed reports whether the scope has been refused for longer than the call would wait,
 // or is told that it will be. The call waits at least as long as it would with no Pacer.
-func (w *waiter) closed(sc *scope) bool {
+func (c *Call) closed(sc *scope) bool {
 	k := &sc.controller
-	unpaced := clock.Seconds(float64(w.Retries) * max(w.MaxBackoff, min(w.lastDelay, w.MaxHold)).Seconds())
+	unpaced := clock.Seconds(float64(c.Retries) * max(c.Patience, min(c.lastDelay, c.MaxHold)).Seconds())
 	refusedTooLong := k.refusingSince != 0 && k.lastRefused.Sub(k.refusingSince) > max(k.patience(), unpaced)
-	return k.state != free && refusedTooLong || sc.heldUntil().Sub(w.now) > w.MaxHold
+	return k.state != free && refusedTooLong || sc.heldUntil().Sub(clock.Now()) > c.MaxHold
 }
 
 // schedule returns when the scope's next attempt may go, and the gap between those after it.
-func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration) {
+func (c *Call) schedule(sc *scope) (opens clock.Instant, gap time.Duration) {
 	switch {
-	case !w.closed(sc):
+	case !c.closed(sc):
 		return sc.opens(), sc.controller.gap()
-	case w.attempts > 0: // it gives up at once
+	case c.attempts > 0: // it gives up at once
 		return 0, 0
-	case w.MaxWait > 0: // it need not be sent, so only probes are
+	case c.MaxWait > 0: // it need not be sent, so only probes are
 		return sc.controller.lastSent.Add(longestProbe), longestProbe
 	}
 	return sc.controller.lastSent.Add(trickleGap), trickleGap
@@ -213,39 +136,36 @@ func (w *waiter) schedule(sc *scope) (opens clock.Instant, gap time.Duration) {
 // A call that keeps being refused while others are served may be losing a race for a slot.
 // Each slot that an answer frees is taken at once by a new call, so the only time to try is
 // just after an answer. The call does not wait for one if that would hold up a queue that moves.
-func (w *waiter) needsRoom(sc *scope) bool {
-	k := &sc.controller
-	moving := k.state == paced && k.refusingSince == 0 || k.state == free && sc.waiters.Len() > 1
-	outrun := w.keepsBeingRefused() && sc.answeredAt > w.lastSent && w.shard.inFlight.Load() > 0
-	return outrun && !moving && w.now.Sub(sc.answeredAt) > timerSlack
+func (c *Call) needsRoom(sc *scope) bool {
+	moving := sc.controller.state == paced && sc.controller.refusingSince == 0 || sc.controller.state == free && sc.waiters.Len() > 1
+	outrun := c.keepsBeingRefused() && sc.answeredAt > c.lastSent && c.shard.inFlight.Load() > 0
+	return outrun && !moving && clock.Now().Sub(sc.answeredAt) > timerSlack
 }
 
 // awaitTurn waits for the learned pace. It decides on arrival whether the call can.
-func (w *waiter) awaitTurn(ctx context.Context) error {
-	sc := w.binding(limits)
+func (c *Call) awaitTurn(ctx context.Context) error {
+	sc := c.binding(limits)
 	if sc == nil {
 		return nil
 	}
-	opens, gap := w.schedule(sc)
-	began, turnAt := w.now, max(opens, w.now).Add(clock.Seconds(float64(sc.waiters.Len())*gap.Seconds()))
-	latest, overloadedAt := w.latest(ctx, 2*max(sc.controller.answerTime, sc.controller.refusalTime)), w.overloadedAt()
-	inTime := false
+	opens, gap := c.schedule(sc)
+	began, waitedBefore, inTime := clock.Now(), c.waited, false
+	turnAt := max(opens, began).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
+	latest, overloadedAt := c.deadlines(ctx, 2*max(sc.controller.answerTime, sc.controller.refusalTime), began)
 	switch {
 	case turnAt > overloadedAt:
 	case max(turnAt, sc.backlogEnd) > latest:
 		// Calls that jump the queue use up what the server has, so a turn would gain the next
 		// call nothing. backlogEnd grows as if they had queued, which makes that one jump too.
-		sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(w.now))))
+		sc.backlogEnd = max(sc.backlogEnd, min(max(turnAt, sc.backlogEnd).Add(gap), latest.Add(latest.Sub(began))))
 	default:
-		if w.closed(sc) { // more patient calls may be ahead of it
+		if c.closed(sc) { // more patient calls may be ahead of it
 			latest = min(latest, turnAt.Add(gap))
 		}
-		if turnAt == w.now {
-			sc.waiters.Wake() // the first may be waiting for room, which must not hold this one up
-		}
-		sc, inTime = w.queue(ctx, limits, min(latest, overloadedAt), func(sc *scope) clock.Instant {
-			opens, _ = w.schedule(sc)
-			if w.needsRoom(sc) {
+		sc.waiters.Wake() // the first may be waiting for room, which must not hold this one up
+		sc, inTime = c.queue(ctx, limits, min(latest, overloadedAt), func(sc *scope) clock.Instant {
+			opens, _ = c.schedule(sc)
+			if c.needsRoom(sc) {
 				return max(opens, began).Add(longestProbe / 2)
 			}
 			return opens
@@ -254,26 +174,23 @@ func (w *waiter) awaitTurn(ctx context.Context) error {
 	if sc == nil || ctx.Err() != nil {
 		return ctx.Err()
 	}
-	switch k, overloaded := &sc.controller, turnAt > overloadedAt || w.now >= overloadedAt; {
-	case w.attempts > 0 && w.closed(sc):
+	switch k, overloaded := &sc.controller, max(turnAt-1, clock.Now()) >= overloadedAt; {
+	case c.attempts > 0 && c.closed(sc):
 		return errors.New("the service refuses every attempt")
 	case inTime:
-		k.scheduled(w.now.Sub(began), w.now)
+		k.scheduled(c.waited > waitedBefore, clock.Now())
 	case overloaded && k.state != free && k.evidence.weak(): // more attempts at full speed will tell
 		k.letGo()
 		sc.waiters.Wake()
 	case overloaded:
-		k.shed = true
-		return Overloaded(max(turnAt, opens, sc.heldUntil()).Sub(began))
-	case w.attempts == 0: // it has no time to wait for its turn, so it jumps the queue
-		w.ticket.forced = true
-	case sc.health.opens() != 0 || sc.heldUntil() > w.now:
+		return limit.Overloaded(max(turnAt, opens, sc.heldUntil()).Sub(began))
+	case c.attempts == 0: // it has no time to wait for its turn, so it jumps the queue
+		c.ticket.forced = true
+	case sc.health.opens() != 0 || sc.heldUntil() > clock.Now():
 		return limit.ErrDeadline
 	default: // a retry pays for that
-		sc.health.spend(w.now)
-		w.ticket.forced = true
+		sc.health.spend(clock.Now())
+		c.ticket.forced = true
 	}
-	w.ticket.scope = sc
-	sc.controller.sent(w.now)
 	return nil
 }

@@ -16,6 +16,7 @@ import (
 type Pattern struct {
 	values     Values
 	wild, open Set
+	narrowed   bool
 	records    [positions]record // of the wild traits
 	suspects   []suspect         // of all the wild traits together, oldest first
 	served     float32           // attempts since the last trouble
@@ -47,7 +48,7 @@ const (
 	// has a limit of its own.
 	narrowAfter = 6
 	// maxSuspects bounds a Pattern's memory.
-	maxSuspects = 48
+	maxSuspects = 96
 )
 
 // Exactly returns the Pattern that covers only requests with these values.
@@ -71,18 +72,25 @@ func (p *Pattern) uncovered(v *Values) (set Set) {
 	return set &^ p.wild
 }
 
-// Widen makes p cover v. The values that p had are the first members.
-func (p *Pattern) Widen(v *Values) {
+// Widen makes p cover v, and reports whether it did. It does if p is of a single request, or
+// differs from v in just one trait, unless p was split from a wider Pattern. The values that
+// p had are the first members.
+func (p *Pattern) Widen(v *Values) bool {
+	if p.narrowed || p.wild != 0 && p.Distance(v) > 1 {
+		return false
+	}
 	for i := range p.uncovered(v).all {
 		p.wild |= 1 << i
 		p.records[i].guilt = 1
 		p.accuse(p.values[i]).strikes = widenAfter + 1
 	}
+	return true
 }
 
 // Narrowed returns the part of p that has v's value of the culprit trait.
 func (p Pattern) Narrowed(v *Values, culprit Set) Pattern {
 	p.values, p.wild, p.open, p.suspects = *v, p.wild&^culprit, p.open&^culprit, slices.Clone(p.suspects)
+	p.narrowed = true
 	return p
 }
 
