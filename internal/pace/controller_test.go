@@ -40,7 +40,7 @@ func (r *rig) turn() ticket {
 	r.sleep(1)
 	waited := r.wait()
 	r.sleep(waited)
-	r.scheduled(waited, r.now)
+	r.scheduled(waited > 0, r.now)
 	return r.send()
 }
 
@@ -56,7 +56,7 @@ func (r *rig) burst(n int) (tickets []ticket) {
 func (r *rig) serve(tickets ...ticket) {
 	for _, t := range tickets {
 		r.now = max(r.now, t.sent.Add(r.servesIn))
-		r.inFlight--
+		r.meter.inFlight--
 		r.accepted(t, r.now)
 	}
 }
@@ -64,8 +64,8 @@ func (r *rig) serve(tickets ...ticket) {
 func (r *rig) refuse(tickets ...ticket) {
 	for _, t := range tickets {
 		r.now = max(r.now, t.sent.Add(r.refusesIn))
-		r.inFlight--
-		r.refused(t, r.kind == Throttled, r.delay, r.now)
+		r.meter.inFlight--
+		r.refused(t, r.kind, r.delay, r.now)
 	}
 }
 
@@ -113,7 +113,7 @@ func settled(kind Kind) *rig {
 // timeToRegain serves every attempt until the rate is back at its measure, and returns how
 // long that took. It is the calm period.
 func (r *rig) timeToRegain() time.Duration {
-	measure := r.level() * math.Exp(margin)
+	measure := r.level() / (1 - margin)
 	r.serveTurns(1)
 	began := r.now
 	for r.level() < measure {
@@ -142,7 +142,7 @@ func full() (*rig, []ticket) {
 
 func TestNothingWaitsUntilEnoughAreRefused(t *testing.T) {
 	for _, kind := range []Kind{Throttled, Busy} {
-		r, enough := newRig(kind), int(byChance(kind == Throttled))
+		r, enough := newRig(kind), int(trials[kind].byChance)
 		r.serveTurns(50)
 		r.refuse(r.burst(enough - 1)...)
 		equal(t, "gap", r.gap(), 0)
@@ -150,7 +150,7 @@ func TestNothingWaitsUntilEnoughAreRefused(t *testing.T) {
 		r.refuse(r.burst(2)...)
 		equal(t, "waits", r.wait() > 0, true)
 	}
-	equal(t, "it takes more 503s", byChance(false) > byChance(true), true)
+	equal(t, "it takes more 503s", trials[Busy].byChance > trials[Throttled].byChance, true)
 }
 
 func TestPaceStartsJustUnderWhatWasAccepted(t *testing.T) {
@@ -177,57 +177,29 @@ func TestPauseForTheFirstWaveIsNoShorterThanAGap(t *testing.T) {
 	equal(t, "waits a gap", r.wait() >= r.gap(), true)
 }
 
-func TestRateClimbsEverFasterButStaysFinite(t *testing.T) {
+func TestRateClimbsEverFaster(t *testing.T) {
 	r := limited(Throttled, 10)
 	var rise float64
-	for range patientCalms + 1 {
+	for range 5 {
 		before := r.level()
-		r.climb(clock.Seconds(r.calm))
+		r.serveTurns(calmRequests)
 		equal(t, "it rose by more than before", r.level()-before > rise, true)
 		rise = r.level() - before
 	}
-	r.climb(time.Hour)
-	equal(t, "finite", math.IsInf(r.level(), 0), false)
-}
-
-// climb has an attempt wait this long for its turn.
-func (r *rig) climb(d time.Duration) {
-	r.now = r.lastSent.Add(d)
-	r.scheduled(d, r.now)
-	r.serve(r.send())
 }
 
 // age makes the trouble older by this much.
 func (r *rig) age(d time.Duration) { r.slowedAt = r.slowedAt.Add(-d) }
 
-func TestClimbHurriesAfterSomeCalmsUnlessARefusalShutsTheServer(t *testing.T) {
-	for closedFor, hurries := range map[time.Duration]bool{rounding: true, 2 * rounding: false} {
-		r := settled(Throttled)
-		r.calm, r.closedFor = longestWindow.Seconds(), closedFor
-		r.climb(patientCalms * longestWindow)
-		about(t, "rate until then", r.level(), 12)
-		r.climb(10 * time.Second)
-		equal(t, "ten seconds double it", r.level() > 24, hurries)
-	}
-}
-
-func TestHurryNeverSlowsAClimb(t *testing.T) {
-	short, usual := limited(Throttled, 10), limited(Throttled, 10)
-	short.calm, usual.calm = 1, patientCalms
-	short.climb(5 * time.Second)
-	usual.climb(5 * patientCalms * time.Second)
-	near(t, "rate after five calms", short.level(), usual.level())
-}
-
 func TestCalmFollowsTheLastRunAndTheCostOfARefusal(t *testing.T) {
-	const rate, gap, few = 10, 100 * ms, leastSample/3 - 1
+	const rate, gap, few = 10, 100 * ms, convincing
 	for name, tc := range map[string]struct {
 		run         int
 		delay, want time.Duration
 	}{
 		"a short run":                 {leastSample / 2, 0, calmGrowth * leastSample / 2 * gap},
 		"a long run":                  {calmRequests, 0, calmRequests * gap},
-		"a dear refusal":              {calmRequests, 5 * time.Second, calmCosts * 5 * time.Second},
+		"a dear refusal":              {calmRequests, 5 * time.Second, clock.Seconds(calmSpells * 5)},
 		"a dear one after a few":      {few, 5 * time.Second, calmGrowth * few * gap},
 		"one that asks for very long": {calmRequests, time.Hour, longestWindow},
 	} {
@@ -241,23 +213,15 @@ func TestCalmFollowsTheLastRunAndTheCostOfARefusal(t *testing.T) {
 }
 
 func TestCalmIsShortWhileTheTroubleIsNew(t *testing.T) {
-	for _, delay := range []time.Duration{0, time.Hour} {
-		for age, want := range map[time.Duration]time.Duration{0: longestProbe / 2, 20 * time.Second: 15 * time.Second} {
+	for delay, times := range map[time.Duration]float64{0: 1, time.Hour: calmSpells} {
+		for _, age := range []time.Duration{0, 20 * time.Second} {
 			r := limited(Throttled, 1)
 			r.age(age)
 			r.delay = delay
 			r.refuse(ticket{sent: r.send().sent - 1}) // one more of the same wave
-			near(t, "calm", clock.Seconds(r.calm), want)
+			near(t, "calm", r.calm, times*max(age, longestProbe/2).Seconds())
 		}
 	}
-}
-
-func TestCalmOutlastsSlowRefusals(t *testing.T) {
-	r := newRig(Throttled)
-	r.refusesIn = 4 * time.Second
-	r.serve(r.burst(1000)...)
-	r.refuse(r.burst(20)...)
-	equal(t, "long enough", r.calm >= calmCosts*r.refusesIn.Seconds(), true)
 }
 
 func TestWindowIsMeasuredToItsEndAndOutlastedByTheCalm(t *testing.T) {
@@ -277,26 +241,49 @@ func TestCalmAfterAShortSpellStillCoversTheDelayAskedFor(t *testing.T) {
 	r.delay = 5 * time.Second
 	r.refuse(r.turn())
 	r.refuse(r.turn())
-	equal(t, "long enough", r.timeToRegain() > (calmCosts-1)*r.delay, true)
+	equal(t, "long enough", r.timeToRegain() > r.delay, true)
 }
 
-func TestRateClimbsOnlyWhileAttemptsWait(t *testing.T) {
+func TestPauseBetweenBatchesDoesNotPassForALowLimit(t *testing.T) {
 	r := settled(Throttled)
+	r.refuse(r.turn())
 	before := r.level()
-	for range 20 {
-		r.sleep(time.Second)
-		r.serveTurns(1)
-	}
-	equal(t, "rate after idling", r.level(), before)
-	r.serveTurns(8)
-	equal(t, "higher after waiting", r.level() > before, true)
+	r.serveTurns(leastSample)
+	r.sleep(3 * time.Second)
+	r.serveTurns(leastSample)
+	r.refuse(r.turn())
+	about(t, "rate", r.level(), before)
 }
 
-func TestLongQueueClimbsNoFasterThanAShortOne(t *testing.T) {
-	short, long := settled(Throttled), settled(Throttled)
-	short.turn()
-	long.scheduled(time.Minute, short.now)
-	near(t, "rate", long.level(), short.level())
+func TestRateClimbsThroughAPauseAsIfItsTurnsHadBeenTaken(t *testing.T) {
+	idle, working := settled(Throttled), settled(Throttled)
+	idle.sleep(2 * calmRequests * 100 * ms)
+	idle.serveTurns(1)
+	working.serveTurns(2 * calmRequests)
+	near(t, "rate", idle.level(), working.level())
+}
+
+func TestOnlyTurnsThatNobodyWantedCountAsAccepted(t *testing.T) {
+	refusing := settled(Throttled)
+	refusing.refuse(refusing.turn())
+	underACap, _ := full()
+	underACap.refusingSince = 0
+	for name, tc := range map[string]struct {
+		*rig
+		pause  time.Duration
+		waited bool
+		want   float64
+	}{
+		"a pause":          {settled(Throttled), time.Second, false, 9},
+		"jitter":           {settled(Throttled), 140 * ms, false, 0},
+		"a long wait":      {settled(Throttled), time.Second, true, 0},
+		"after a refusal":  {refusing, time.Second, false, 0},
+		"a cap is no rate": {underACap, time.Second, false, 0},
+	} {
+		before := tc.meter.accepted()
+		tc.scheduled(tc.waited, tc.lastSent.Add(tc.pause))
+		near(t, name, tc.meter.accepted()-before, tc.want)
+	}
 }
 
 func TestPaceEndsOnceTheLimitIsGoneAndNobodyWaits(t *testing.T) {
@@ -310,43 +297,13 @@ func TestPaceEndsOnceTheLimitIsGoneAndNobodyWaits(t *testing.T) {
 	equal(t, "state", r.state, free)
 }
 
-func TestShedCallCountsAsWaitingButNotThroughALongPause(t *testing.T) {
-	climbed := func(waited, pause time.Duration) time.Duration {
-		r := limited(Throttled, 10)
-		r.shed = true
-		r.scheduled(waited, r.lastSent.Add(pause))
-		return r.climbed
-	}
-	equal(t, "a short pause", climbed(0, time.Second), time.Second)
-	equal(t, "a long pause counts for little", climbed(0, time.Hour) < time.Minute, true)
-	equal(t, "a long wait", climbed(time.Minute, time.Hour), time.Minute)
-}
-
-func TestShedCallsRaiseEvenAVerySlowRate(t *testing.T) {
-	r := newRig(Throttled)
-	r.sleep(time.Minute)
-	r.refuse(r.burst(20)...)
-	gap := r.gap()
-	r.shed = true
-	r.scheduled(0, r.lastSent.Add(gap))
-	equal(t, "climbed", r.climbed, gap)
-}
-
 func TestOnlyALateTimerIsMadeUpFor(t *testing.T) {
 	for late, madeUp := range map[time.Duration]time.Duration{ms: ms, 500 * ms: timerSlack} {
 		r := settled(Throttled)
 		r.now = r.opens().Add(late)
-		r.scheduled(0, r.now)
+		r.scheduled(true, r.now)
 		equal(t, "made up", r.gap()-r.wait(), madeUp)
 	}
-}
-
-func TestLateTimerIsMadeUpForAfterAShedCallToo(t *testing.T) {
-	r := limited(Throttled, 10000)
-	r.sleep(10 * ms)
-	r.shed = true
-	r.scheduled(0, r.now)
-	near(t, "made up", r.now.Sub(r.opens())+r.gap(), timerSlack)
 }
 
 func TestLateRefusalFromTheFirstWaveDoesNotCountAsRefusingAgain(t *testing.T) {
@@ -387,7 +344,7 @@ func TestLimitThatReturnsIsMeasuredAfresh(t *testing.T) {
 	r.serveTurns(1)
 	r.letGo()
 	r.sleep(10 * time.Second)
-	r.serveTurns(100)
+	r.serve(r.burst(100)...)
 	r.refuse(r.burst(20)...)
 	near(t, "rate", r.level(), 10*(1-margin))
 }
@@ -431,7 +388,7 @@ func TestProbesSpreadOutButLessAtAFastServer(t *testing.T) {
 		r.refuse(r.burst(1)...)
 		return r.wait()
 	}
-	about(t, "soon", wait(10, 500*ms), 500*ms)
+	about(t, "soon", wait(10, 200*ms), clock.Seconds(pauseGaps*0.2))
 	equal(t, "longer later", wait(10, 5*time.Second) > wait(10, time.Second), true)
 	equal(t, "shorter at a fast server", wait(1000, 5*time.Second) < wait(10, 5*time.Second)/2, true)
 	equal(t, "no faster than the pace", wait(1, 0) >= time.Second, true)
@@ -461,7 +418,7 @@ func held() *rig {
 func TestDelayHoldsOthersOnceItsEndHasBeenNamedAgainLater(t *testing.T) {
 	r := held()
 	equal(t, "opens", r.opens(), at(70))
-	equal(t, "probes went on for two seconds", r.now > at(12), true)
+	equal(t, "probes went on for longer than rounding explains", r.now > at(10).Add(rounding), true)
 	for _, tc := range []struct{ named, want float64 }{{70.5, 70}, {69.5, 69.5}} {
 		r.delay = at(tc.named).Sub(r.now)
 		r.refuse(r.burst(1)...)
@@ -534,12 +491,12 @@ func TestOnlyA503IsDismissedBeforeASuccess(t *testing.T) {
 	}
 }
 
-func TestRunOf503sOnTrialEndsThePaceAndBlocksNothing(t *testing.T) {
+func TestRunOf503sOnTrialEndsThePace(t *testing.T) {
 	r := settled(Busy)
 	r.evidence.credit = convincing - 0.5
 	for range convincing - 1 {
 		r.refuse(r.turn())
-		equal(t, "state on trial", r.state, paced)
+		equal(t, "slowed on trial", r.state != free, true)
 	}
 	r.refuse(r.turn())
 	equal(t, "state", r.state, free)
@@ -568,7 +525,9 @@ func TestCapIsWhatIsInFlightWhenARefusalReturns(t *testing.T) {
 	r.serve(five...)
 	equal(t, "state", r.state, capped)
 	near(t, "gap", r.gap(), r.servesIn/5)
-	r.burst(4)
+	again := r.burst(6)
+	r.refuse(again[5])
+	r.serve(again[0])
 	equal(t, "wait with four in flight", r.wait(), 0)
 	r.burst(1)
 	equal(t, "a sixth waits", r.wait() > 0, true)
@@ -666,7 +625,6 @@ func TestAnyEventsGiveAFinitePositiveGap(t *testing.T) {
 			switch event := random.IntN(20); {
 			case event == 0:
 				r.sleep(span())
-				r.shed = true
 			case event == 1 && seed%5 == 0:
 				r.ramp()
 			case event < 4, event < 10 && r.wait() > time.Hour:
@@ -729,14 +687,6 @@ func TestRunOf429sBlocksEvenOnLittleEvidence(t *testing.T) {
 	equal(t, "state", r.state, blocked)
 }
 
-func TestNextClimbStartsAtMostTwiceAsHighAsTheMeasure(t *testing.T) {
-	r := settled(Throttled)
-	r.shed = true
-	r.sleep(20 * time.Second) // the level climbs far, with nothing to test it
-	r.refuse(r.turn())
-	near(t, "rate", r.level(), 2*r.meter.rate(ms)*(1-margin))
-}
-
 func TestFirstWaveThatBreaksIntoSteadyTrafficIsSoonLeftBehind(t *testing.T) {
 	r := newRig(Throttled)
 	r.serveTurns(100)
@@ -768,9 +718,8 @@ func TestPaceIsSoonLeftBehindAfterAnOutageButNotAfterAWindow(t *testing.T) {
 func TestCapThatHasDoubledStillHolds(t *testing.T) {
 	r, five := full()
 	r.serve(five...)
-	for r.level() <= 2*r.base {
-		r.climb(time.Second)
-	}
+	r.serveTurns(2)
+	equal(t, "it has doubled", r.level() > 10, true)
 	r.turn()
 	equal(t, "state", r.state, capped)
 }
@@ -783,4 +732,14 @@ func TestOnlyASuccessSentAfterTheRefusalsShowsThatTheyEnd(t *testing.T) {
 	r.serve(r.burst(1)...)
 	r.serve(five[1])
 	equal(t, "it grows with a later one, and stays", r.patience() > before, true)
+}
+
+func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
+	r := newRig(Busy)
+	for r.state == free {
+		r.serveTurns(1)
+		r.refuse(r.turn())
+	}
+	r.refuse(r.turn())
+	equal(t, "still slowed", r.state != free, true)
 }

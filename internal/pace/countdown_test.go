@@ -15,7 +15,7 @@ type announcement struct{ sent, remaining, reset float64 }
 func follow(exact bool, answers ...announcement) *countdown {
 	c := new(countdown)
 	for _, a := range answers {
-		c.announced(&header.Quota{Remaining: a.remaining, Limit: 100, Reset: clock.Seconds(a.reset)}, at(a.sent), exact)
+		c.announced(&header.Quota{Remaining: a.remaining, Limit: 100, Reset: clock.Seconds(a.reset)}, at(a.sent), exact, false)
 	}
 	return c
 }
@@ -29,16 +29,6 @@ func TestAllowanceIsLowAtHalfOrWhenThoseInFlightCouldSpendIt(t *testing.T) {
 	equal(t, "half", low(50, 100, 0), true)
 	equal(t, "over half, with many in flight", low(51, 100, 30), true)
 	equal(t, "few of an unknown limit", low(5, 0, 0), true)
-}
-
-func TestBucketsDifferByNameAndLimit(t *testing.T) {
-	seen := map[uint64]bool{0: true}
-	for _, a := range []header.Quota{{Name: "core"}, {Name: "search"}, {Limit: 30}, {Limit: 60}, {Name: "core", Limit: 30}} {
-		equal(t, "seen before", seen[bucketOf(&a)], false)
-		seen[bucketOf(&a)] = true
-	}
-	equal(t, "nameless and unknown", bucketOf(&header.Quota{Limit: -1}), 0)
-	equal(t, "named and unknown", bucketOf(&header.Quota{Name: "core", Limit: -1}), bucketOf(&header.Quota{Name: "core"}))
 }
 
 func TestCountdownStopsAttemptsOnlyInASpentSharedWindow(t *testing.T) {
@@ -83,14 +73,6 @@ func TestAttemptsInFlightCountAgainstTheAllowanceAndThenTrickle(t *testing.T) {
 
 func TestAllowanceThatRefillsStopsNothing(t *testing.T) {
 	var c countdown
-	c.announced(&header.Quota{Reset: time.Minute, Refills: true}, at(0), true)
+	c.announced(&header.Quota{Reset: time.Minute, Refills: true}, at(0), true, false)
 	equal(t, "opens", c.opens(0), 0)
-}
-
-func TestRefusalLastsUntilResetOnlyInASpentFixedWindow(t *testing.T) {
-	fixed, moving := new(countdown), follow(true, announcement{0, 1, 60}, announcement{1, 0, 65})
-	equal(t, "spent", fixed.spentFor(&header.Quota{Reset: time.Minute}), time.Minute)
-	equal(t, "not spent", fixed.spentFor(&header.Quota{Remaining: 1, Reset: time.Minute}), 0)
-	equal(t, "refills", fixed.spentFor(&header.Quota{Refills: true, Reset: time.Minute}), 0)
-	equal(t, "moving", moving.spentFor(&header.Quota{Reset: time.Minute}), 0)
 }

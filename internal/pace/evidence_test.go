@@ -4,16 +4,16 @@ import "testing"
 
 // sendFast sends attempts at full speed, of which the last of every so many is refused.
 // It returns how many of those refusals would have started a trial.
-func (e *evidence) sendFast(attempts, every int) (trials int) {
+func (e *evidence) sendFast(attempts, every int) (started int) {
 	for i := 1; i <= attempts; i++ {
 		if i%every != 0 {
 			e.served(false, false)
-		} else if e.refused(false, false, true); e.excess >= byChance(true) {
-			e.startTrial(true)
-			trials++
+		} else if e.refused(false, false, Throttled); e.excess >= trials[Throttled].byChance {
+			e.credit = trials[Throttled].credit
+			started++
 		}
 	}
-	return trials
+	return started
 }
 
 // survives sends slowed attempts, of which the last of every so many is refused. It reports
@@ -23,7 +23,7 @@ func (e *evidence) survives(attempts, every int) bool {
 		if i%every != 0 {
 			e.served(true, false)
 		} else {
-			e.refused(true, false, true)
+			e.refused(true, false, Throttled)
 		}
 	}
 	return e.credit >= 0
@@ -57,8 +57,8 @@ func TestUsualNoiseIsLearned(t *testing.T) {
 func TestRefusingMostAttemptsNeverBecomesUsual(t *testing.T) {
 	var e evidence
 	e.sendFast(20*memory, 1)
-	e.slowed.refused = memory
-	e.dismiss()
+	e.credit = -1
+	e.dismissed()
 	e.served(false, false)
 	equal(t, "trials", e.sendFast(3*convincing, 1) > 0, true)
 	e.sendFast(20*memory, 1)
@@ -66,24 +66,21 @@ func TestRefusingMostAttemptsNeverBecomesUsual(t *testing.T) {
 	equal(t, "trials much later", e.sendFast(3*convincing, 1) > 0, true)
 }
 
-func TestDismissalExcusesOnlyWhatWasRefusedAtBothSpeeds(t *testing.T) {
-	for name, tc := range map[string]struct {
-		fast, slowed int // one in so many is refused
-		retried      bool
-	}{
-		"as many at both":     {4, 4, false},
-		"few when slowed":     {4, 40, true},
-		"few at a full speed": {15, 2, true},
-	} {
+func TestDismissalExcusesTheShareThatWasRefusedAtFullSpeed(t *testing.T) {
+	for oneIn, triedAgain := range map[int]bool{4: false, 15: true} {
 		var e evidence
-		e.sendFast(60, tc.fast)
-		for range 10 {
-			e.credit = maxCredit
-			e.survives(tc.slowed, tc.slowed)
-		}
-		e.dismiss()
-		equal(t, name, e.sendFast(100, 3) > 0, tc.retried)
+		e.sendFast(60, oneIn)
+		equal(t, "dismissed before the trial", e.dismissed(), false)
+		e.survives(memory, 2)
+		equal(t, "dismissed after it", e.dismissed(), true)
+		equal(t, "one in three starts another", e.sendFast(100, 3) > 0, triedAgain)
 	}
+}
+
+func TestDismissalForgetsNoNoise(t *testing.T) {
+	e := evidence{noise: mostNoise, refusals: 1, attempts: memory, credit: -1}
+	e.dismissed()
+	equal(t, "trials", e.sendFast(memory, 4), 0)
 }
 
 func TestLimitSurvivesTheRefusalsOfItsOwnClimbs(t *testing.T) {
@@ -114,7 +111,7 @@ func TestForcedAttemptsShowNothingEitherWay(t *testing.T) {
 	before := e.credit
 	for range 10 {
 		e.served(true, true)
-		e.refused(true, true, true)
+		e.refused(true, true, Throttled)
 	}
 	equal(t, "credit", e.credit, before)
 }
@@ -155,34 +152,4 @@ func TestRunOfRefusalsDoesNotWeakenAProvedLimit(t *testing.T) {
 	e.survives(calmRequests, 2*calmRequests)
 	e.survives(convincing+1, 1)
 	equal(t, "survives a bad stretch", e.survives(maxCredit, 2), true)
-}
-
-func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
-	var e evidence
-	for opened := false; !opened; opened = e.excess >= byChance(false) {
-		e.served(false, false)
-		e.refused(false, false, false)
-	}
-	e.startTrial(false)
-	e.refused(true, false, false)
-	equal(t, "survives", e.credit >= 0, true)
-}
-
-func TestOnlyHeavyNoiseIsTriedAgain(t *testing.T) {
-	for oneIn, want := range map[int]bool{4: true, 20: false} {
-		e := evidence{noise: 1 / float64(oneIn)}
-		tried := false
-		for i := 1; i <= memory*oneIn && !tried; i++ {
-			if i%oneIn > 0 {
-				e.served(false, false)
-				continue
-			}
-			e.refused(false, false, false)
-			tried = e.needsTrial(false)
-			equal(t, "tried at once", tried && i < memory, false)
-		}
-		equal(t, "tried again", tried, want)
-		e.startTrial(false)
-		equal(t, "due after a trial", e.needsTrial(false), false)
-	}
 }

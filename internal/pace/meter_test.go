@@ -32,9 +32,8 @@ func newMeter() *meter { return &meter{spells: []spell{{to: at(0)}}} }
 
 // acceptThenRefuse has some attempts accepted, and then one refused at each of the times.
 func (m *meter) acceptThenRefuse(accepted float64, seconds ...float64) {
-	m.accepted += accepted
+	m.served += accepted
 	for _, s := range seconds {
-		m.accepted++
 		m.refused(at(s), at(s))
 	}
 }
@@ -55,15 +54,16 @@ func TestMeasureOfNothingIsOneAttempt(t *testing.T) {
 
 func TestRefusalOfAnAttemptFromBeforeTheStartBeginsASpell(t *testing.T) {
 	m := newMeter()
-	m.accepted = 41
+	m.served = 40
 	m.refused(at(0), at(2))
 	near(t, "rate", m.rate(ms), 20)
 }
 
 func TestRefusalsOfOneWaveAreOneSpell(t *testing.T) {
 	m := newMeter()
-	m.accepted = 42
+	m.served, m.inFlight = 40, 1
 	m.refused(at(1), at(2))
+	m.inFlight--
 	m.refused(at(1), at(3))
 	near(t, "rate", m.rate(ms), 20)
 	equal(t, "repeated", m.last().repeated, false)
@@ -82,7 +82,7 @@ func TestMeasureGoesBackJustFarEnoughForASample(t *testing.T) {
 	m.acceptThenRefuse(100, 2)
 	m.acceptThenRefuse(leastSample-1, 3)
 	m.acceptThenRefuse(1, 4)
-	near(t, "rate", m.rate(ms), leastSample/2)
+	near(t, "rate", m.rate(ms), leastSample/2.0)
 }
 
 func TestWindowIsMeasuredFromTheWindowBeforeAndNotFromAStray(t *testing.T) {

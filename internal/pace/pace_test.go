@@ -13,6 +13,7 @@ import (
 
 	"github.com/retry/retry/internal/clock"
 	"github.com/retry/retry/internal/header"
+	"github.com/retry/retry/internal/limit"
 )
 
 // A client drives a Pacer as the retry loop does, on the fake clock.
@@ -40,7 +41,7 @@ func left(remaining float64, reset time.Duration) Outcome {
 
 func get(path string) *Call {
 	req := &http.Request{URL: &url.URL{Host: "api.example", Path: path}}
-	return &Call{Request: req, MaxHold: 2 * time.Minute, MaxBackoff: 2 * time.Second, Retries: 3}
+	return &Call{Host: req.URL.Host, Request: req, MaxHold: 2 * time.Minute, Patience: 2 * time.Second, Retries: 3}
 }
 
 func item(id int) *Call { return get(fmt.Sprint("/items/", id)) }
@@ -54,7 +55,7 @@ func (p client) admit(ctx context.Context, c *Call) error {
 	if p.AdmitAtOnce(c) {
 		return nil
 	}
-	return c.Admit(ctx, 0)
+	return c.Admit(ctx)
 }
 
 // send admits the call, which must succeed, and returns how long that took.
@@ -171,7 +172,7 @@ func TestServicesDifferByHostAndKey(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		otherHost, otherKey := get("/a"), get("/a")
-		otherHost.Request.URL.Host, otherKey.Key = "other.example", "tenant"
+		otherHost.Host, otherKey.Key = "other.example", "tenant"
 		equal(t, "another host", p.send(otherHost), 0)
 		equal(t, "another key", p.send(otherKey), 0)
 		near(t, "the same service", p.send(get("/a")), limitGap)
@@ -259,8 +260,33 @@ func TestOutageEndsThePace(t *testing.T) {
 
 func TestOutageOf503sCountsAsFailing(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
-		p.answer(busy, p.wave("/a", reserve)...)
+		for range reserve {
+			p.try(get("/a"), busy)
+		}
 		equal(t, "reasons", p.reasons(), "[/a: failing]")
+	})
+}
+
+func TestCallersThatStartTogetherGetAGraceToBeServed(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		wave := p.wave("/a", 4)
+		equal(t, "the first 503 is excused", p.answer(busy, wave[0]).Excused, true)
+		time.Sleep(busyGrace / 2)
+		equal(t, "one within the grace", p.answer(busy, wave[1]).Excused, true)
+		time.Sleep(busyGrace / 2)
+		equal(t, "one after it", p.answer(busy, wave[2]).Excused, false)
+	})
+}
+
+func TestGraceRunsFromTheLastSuccessIfThereWasOneLately(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.wave("/poll", 1)
+		p.try(get("/a"), failed)
+		p.try(get("/a"), served)
+		time.Sleep(busyGrace * 3 / 4)
+		equal(t, "excused at first", p.try(get("/a"), busy).Excused, true)
+		time.Sleep(busyGrace / 2)
+		equal(t, "excused later", p.try(get("/a"), busy).Excused, false)
 	})
 }
 
@@ -268,9 +294,13 @@ func TestServerThatSays429MeansSomethingElseBy503(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		p.try(get("/a"), served)
-		time.Sleep(2 * busyGrace)
-		p.try(get("/a"), busy)
+		equal(t, "excused", p.try(get("/a"), busy).Excused, false)
 		equal(t, "reasons", p.reasons(), "[/a: rate]")
+	})
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), served)
+		p.try(get("/a"), throttled)
+		equal(t, "excused after a 429 that set no pace", p.try(get("/a"), busy).Excused, true)
 	})
 }
 
@@ -280,7 +310,8 @@ func TestAdviceSaysWhenAnAllowanceRefills(t *testing.T) {
 		stated := left(39, time.Minute)
 		stated.Allowance.Refills = true
 		equal(t, "stated", p.try(get("/a"), stated).Refills, true)
-		equal(t, "a reset that moves", p.try(get("/a"), left(38, 2*time.Minute)).Refills, true)
+		p.try(get("/a"), left(38, 2*time.Minute))
+		equal(t, "a refusal after the reset has moved", p.try(get("/a"), throttled).Refills, true)
 	})
 }
 
@@ -298,9 +329,8 @@ func TestOtherProcessesAreToldToHoldOnlyWhileNothingIsServed(t *testing.T) {
 		equal(t, "while another route is served", p.try(get("/a"), stated).Hold > 0, false)
 	})
 	withClient(t, func(t *testing.T, p client) {
-		p.try(get("/a"), served)
 		p.try(get("/a"), busy)
-		equal(t, "503s on trial", p.try(get("/a"), Outcome{Kind: Busy, Delay: time.Minute}).Hold > 0, false)
+		equal(t, "503s in an outage", p.try(get("/a"), Outcome{Kind: Busy, Delay: time.Minute}).Hold > 0, false)
 	})
 	withClient(t, func(t *testing.T, p client) {
 		end := p.hold("/a", time.Minute)
@@ -334,7 +364,7 @@ func TestAttemptThatWasNotKnownToBelongIsMeasuredOnce(t *testing.T) {
 		p.try(item(0), served)
 		p.try(item(1), throttled)
 		p.try(item(1), throttled) // it joins the scope only as it is refused
-		equal(t, "accepted", p.scope(item(0), limits).controller.meter.accepted, 2)
+		equal(t, "accepted", p.scope(item(0), limits).controller.meter.accepted(), 2)
 	})
 }
 
@@ -355,7 +385,7 @@ func TestAnyCallsLeaveNothingInFlight(t *testing.T) {
 			p.scope(c, limits)
 			equal(t, "in flight in the shard", c.shard.inFlight.Load(), 0)
 			for _, sc := range c.shard.scopes {
-				if sc.controller.inFlight != 0 || sc.waiters.Len() != 0 || sc.opens() == clock.Never {
+				if sc.controller.meter.inFlight != 0 || sc.waiters.Len() != 0 || sc.opens() == clock.Never {
 					t.Errorf("seed %d: %+v", seed, sc)
 				}
 			}
@@ -375,6 +405,8 @@ func (p client) callAtRandom(random *rand.Rand, seed uint64) {
 			time.Sleep(span() / 10)
 			outcomes := []Outcome{served, throttled, served, busy, failed, {}, {Kind: Throttled, Delay: span()}, left(float64(random.IntN(5)), span())}
 			c.Done(&outcomes[random.Uint64N(2+seed%7)])
+		} else {
+			c.Done(&Outcome{})
 		}
 	}
 }
@@ -415,7 +447,7 @@ func TestCallWithMoreTimeThanThoseThatExpiredIsLetThrough(t *testing.T) {
 			p.answer(Outcome{Kind: Expired}, c)
 		}
 		p.start(within(t, 100*ms), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
-		p.start(within(t, 100*ms), get("/a").withMaxWait(ms)).want(t, "as hasty", 0, ErrOverloaded)
+		p.start(within(t, 100*ms), get("/a").withMaxWait(ms)).want(t, "as hasty", 0, limit.ErrOverloaded)
 		p.start(within(t, time.Second), get("/a").withMaxWait(ms)).want(t, "patient", 0, nil)
 	})
 }
@@ -466,7 +498,7 @@ func TestSlowSuccessDoesNotHideALaterOne(t *testing.T) {
 	})
 }
 
-func TestSuccessOfACallThatCouldNotWaitEndsTheBlock(t *testing.T) {
+func TestSuccessOfACallThatCouldNotWaitEndsTheRefusals(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		p.answer(served, p.wave("/a", 20)...)
@@ -475,10 +507,6 @@ func TestSuccessOfACallThatCouldNotWaitEndsTheBlock(t *testing.T) {
 		equal(t, "error", p.admit(within(t, ms), forced), nil)
 		p.answer(served, forced)
 		equal(t, "reasons", p.reasons(), "[/a: rate]")
-		equal(t, "the next call's wait", p.send(get("/a")), 0)
-		time.Sleep(5 * time.Minute)
-		p.try(get("/a"), served)
-		equal(t, "the pause does not count as refused", p.send(get("/a")) < time.Second, true)
 	})
 }
 

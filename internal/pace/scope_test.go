@@ -66,33 +66,33 @@ func TestServicesInOneShardShareNoScope(t *testing.T) {
 	})
 }
 
-func TestEachAnnouncedBucketHasItsOwnScope(t *testing.T) {
-	in := func(bucket string) Outcome {
-		return Outcome{Kind: Throttled, Allowance: header.Quota{Name: bucket}}
+func TestEachAnnouncedLimitHasItsOwnScope(t *testing.T) {
+	in := func(size float64) Outcome {
+		return Outcome{Kind: Throttled, Allowance: header.Quota{Limit: size}}
 	}
 	withClient(t, func(t *testing.T, p client) {
-		p.try(get("/a"), in("core"))
-		p.try(get("/b"), in("core"))
-		p.try(get("/c"), in(""))
+		p.try(get("/a"), in(5000))
+		p.try(get("/b"), in(5000))
+		p.try(get("/c"), in(0))
 		equal(t, "a refusal that names none", p.paths(), "/*")
-		p.try(get("/search"), in("search"))
+		p.try(get("/search"), in(30))
 		equal(t, "one that names another", p.paths(), "/* /search")
 		equal(t, "the scope that covers it", p.scope(get("/search"), limits).label, "GET api.example /search")
 	})
 	withClient(t, func(t *testing.T, p client) {
-		p.try(get("/a"), in(""))
-		p.try(get("/a"), in("core"))
+		p.try(get("/a"), in(0))
+		p.try(get("/a"), in(5000))
 		equal(t, "a scope that had none", p.paths(), "/a")
-		p.try(get("/b"), in("core"))
-		p.try(get("/c"), in("core"))
+		p.try(get("/b"), in(5000))
+		p.try(get("/c"), in(5000))
 		equal(t, "the narrower, though older", p.scope(get("/a"), limits).label, "GET api.example /a")
 	})
 }
 
-func TestNarrowestScopeOfABucketLearnsItsRefusals(t *testing.T) {
+func TestNarrowestScopeOfAnAnnouncedLimitLearnsItsRefusals(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		for _, path := range []string{"/a/b", "/a/c", "/d/e/f", "/h/b", "/h/b/c", "/d/e/f", "/d/e/f", "/d/e/f"} {
-			p.try(get(path), Outcome{Kind: Throttled, Allowance: header.Quota{Name: "core"}})
+			p.try(get(path), Outcome{Kind: Throttled, Allowance: header.Quota{Limit: 5000}})
 		}
 		equal(t, "reasons", p.reasons(), "[/d/e/f: refused]")
 	})
@@ -124,15 +124,6 @@ func TestWideScopeBindsItsMembersAndThenEveryone(t *testing.T) {
 	})
 }
 
-func TestOpeningATraitDropsWhatItsMembersWereTold(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.hold("/items/0", time.Minute)
-		p.try(item(1), throttled)
-		p.try(item(2), throttled)
-		equal(t, "a stranger waits under a second", p.send(item(99)) < time.Second, true)
-	})
-}
-
 func TestSuccessOfANewMemberEndsAHoldForThoseWaiting(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.hold("/items/0", time.Minute)
@@ -140,6 +131,7 @@ func TestSuccessOfANewMemberEndsAHoldForThoseWaiting(t *testing.T) {
 		p.answer(throttled, newcomers[1:]...)
 		waiting := p.start(t.Context(), item(0))
 		p.answer(served, newcomers[0])
+		time.Sleep(longestProbe)
 		equal(t, "admitted", waiting.ended(), true)
 	})
 }
@@ -254,6 +246,7 @@ func TestSuccessIsNoProofFromAMemberOrWhileMembersAreServed(t *testing.T) {
 		member := item(0)
 		equal(t, "error", p.admit(within(t, ms), member), nil)
 		p.answer(served, member)
+		p.try(item(0), served)
 		p.try(item(99), served)
 		p.try(item(2), throttled)
 		p.try(item(3), throttled)
@@ -278,17 +271,17 @@ func TestNewScopeCountsWhatWasInFlightUntilItEnds(t *testing.T) {
 		earlier := p.wave("/a", 3)
 		p.try(get("/a"), throttled)
 		k := &p.scope(get("/a"), limits).controller
-		equal(t, "inherited", k.inFlight, 3)
+		equal(t, "inherited", k.meter.inFlight, 3)
 		own, others := p.wave("/a", 1), p.wave("/b", 2)
 		p.answer(served, others[0])
-		equal(t, "after another route's", k.inFlight, 4)
+		equal(t, "after another route's", k.meter.inFlight, 4)
 		p.answer(served, earlier[0])
-		equal(t, "after an earlier one", k.inFlight, 3)
+		equal(t, "after an earlier one", k.meter.inFlight, 3)
 		earlier[1].Leave() // which now seems to have been sent later
 		p.answer(served, earlier[1], earlier[2], others[1])
-		equal(t, "after all but its own", k.inFlight, 1)
+		equal(t, "after all but its own", k.meter.inFlight, 1)
 		p.answer(served, own...)
-		equal(t, "after all", k.inFlight, 0)
+		equal(t, "after all", k.meter.inFlight, 0)
 	})
 }
 
@@ -298,7 +291,7 @@ func TestAttemptsSentAsAScopeIsMadeAreCountedOutOnce(t *testing.T) {
 			p.wave("/a", inherited)
 			p.wave("/a", 1)[0].Done(&throttled)
 			p.answer(served, p.wave(path, 1)...)
-			equal(t, "in flight", p.scope(get("/a"), limits).controller.inFlight, inherited)
+			equal(t, "in flight", p.scope(get("/a"), limits).controller.meter.inFlight, float64(inherited))
 		})
 	}
 }
@@ -356,17 +349,16 @@ func TestScopeInWhichCallsWaitIsKeptAndShown(t *testing.T) {
 	})
 }
 
-func TestFullShardDropsTheIdleScopeWhoseTroubleIsOldest(t *testing.T) {
+func TestFullShardDropsTheOldestScopeInWhichNoCallWaits(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.spendBudget("/a")
 		p.start(t.Context(), get("/a").after(Failed))
 		for service := 1; service < maxScopes; service++ {
 			p.try(p.neighbour(service), failed)
 		}
-		p.try(p.neighbour(1), failed)
 		p.try(p.neighbour(maxScopes), failed)
 		for service := range maxScopes + 1 {
-			equal(t, fmt.Sprint("kept ", service), p.scope(p.neighbour(service), faults) != nil, service != 2)
+			equal(t, fmt.Sprint("kept ", service), p.scope(p.neighbour(service), faults) != nil, service != 1)
 		}
 	})
 }

@@ -3,7 +3,6 @@ package pace
 import (
 	"context"
 	"errors"
-	"math"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -54,7 +53,7 @@ func (a *admission) want(t *testing.T, what string, wait time.Duration, err erro
 var errGaveUp = errors.New("no more retries")
 
 func gaveUp(err error) bool {
-	return err != nil && !errors.Is(err, ErrOverloaded) && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled)
+	return err != nil && !errors.Is(err, limit.ErrOverloaded) && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled)
 }
 
 func within(t *testing.T, d time.Duration) context.Context {
@@ -110,20 +109,21 @@ func TestSpentAllowanceHoldsCallsUnlessRefusalsHaveSetAPace(t *testing.T) {
 func TestWhichRetriesPayTheBudget(t *testing.T) {
 	for name, tc := range map[string]struct {
 		last     Kind
+		served   int
 		refusals Outcome
-		n        int
+		refused  int
 		pays     bool
 	}{
-		"of a failure":               {Failed, busy, 20, true},
-		"of a 429":                   {Throttled, served, 0, false},
-		"of a 503":                   {Busy, served, 0, true},
-		"of a 503 that is not paced": {Busy, busy, 1, true},
-		"of a 503 that is":           {Busy, busy, 20, false},
-		"of a 503 beside 429s":       {Busy, throttled, 20, true},
+		"of a failure":           {Failed, 50, busy, 20, true},
+		"of a 429":               {Throttled, 0, throttled, 0, false},
+		"of a 503 in an outage":  {Busy, 0, busy, 0, true},
+		"of a 503 while serving": {Busy, 50, busy, 1, false},
+		"of a 503 that is paced": {Busy, 50, busy, 20, false},
+		"of a 503 beside 429s":   {Busy, 50, throttled, 20, true},
 	} {
 		withClient(t, func(t *testing.T, p client) {
-			p.answer(served, p.wave("/a", 50)...)
-			refused := p.wave("/a", tc.n)
+			p.answer(served, p.wave("/a", tc.served)...)
+			refused := p.wave("/a", tc.refused)
 			p.spendBudget("/a")
 			for _, c := range refused {
 				c.Done(&tc.refusals)
@@ -132,20 +132,6 @@ func TestWhichRetriesPayTheBudget(t *testing.T) {
 			equal(t, name, p.send(get("/a").after(tc.last)) > shortestProbe/2, tc.pays)
 		})
 	}
-}
-
-func TestRetriesThatWaitForTheBudgetGoOnceTheir503sProveALimit(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.answer(served, p.wave("/a", 50)...)
-		refused := p.wave("/a", 20)
-		p.spendBudget("/a")
-		p.start(t.Context(), get("/a").after(Busy))
-		second := p.start(t.Context(), get("/a").after(Busy))
-		p.scope(get("/a"), faults).health.probedAt = clock.Now().Add(time.Hour) // as if others took every probe
-		p.answer(busy, refused...)
-		time.Sleep(shortestProbe + 10*ms)
-		equal(t, "they need no probe", second.ended(), true)
-	})
 }
 
 func TestSuccessLetsAWaitingRetryGo(t *testing.T) {
@@ -166,11 +152,9 @@ func TestHowLongARetryWaitsForTheBudget(t *testing.T) {
 		"less what it has waited": {func(_ client, c *Call) { c.waited = time.Second }, time.Hour, time.Second},
 		"half its deadline":       {func(client, *Call) {}, time.Second, 500 * ms},
 		"its MaxWait":             {func(_ client, c *Call) { c.MaxWait = time.Second }, time.Hour, time.Second},
-		"with no end of retries":  {func(_ client, c *Call) { c.Retries = math.MaxInt }, time.Hour, 30 * time.Minute},
+		"with no end of retries":  {func(_ client, c *Call) { c.Patience = clock.Forever }, time.Hour, 30 * time.Minute},
 		"a 503 in an outage":      {func(_ client, c *Call) { c.last = Busy }, time.Hour, 2 * time.Second},
 		"a failure while serving": {func(p client, _ *Call) { p.try(get("/b"), served) }, time.Hour, 2 * time.Second},
-		"a 503 while serving":     {func(p client, c *Call) { p.try(get("/b"), served); c.last = Busy }, time.Hour, busyGrace},
-		"a 503 with long backoff": {func(p client, c *Call) { p.try(get("/b"), served); c.last, c.MaxBackoff = Busy, time.Minute }, time.Hour, time.Minute},
 	} {
 		withClient(t, func(t *testing.T, p client) {
 			p.spendBudget("/a")
@@ -190,7 +174,7 @@ func TestMaxWaitSendsOnlyProbesToAServiceThatIsDown(t *testing.T) {
 		equal(t, "error", err.Error(), "retry: overloaded: the call would be held for 250ms, past MaxWait")
 		time.Sleep(shortestProbe)
 		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
-		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the next", 0, ErrOverloaded)
+		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "the next", 0, limit.ErrOverloaded)
 	})
 }
 
@@ -203,7 +187,7 @@ func TestProbeGoesToAnotherRequestThanTheLastIfThereIsOne(t *testing.T) {
 		time.Sleep(shortestProbe)
 		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the first probe", 0, nil)
 		time.Sleep(breakerShare * time.Since(began))
-		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the same request", 0, ErrOverloaded)
+		p.start(t.Context(), item(0).withMaxWait(ms)).want(t, "the same request", 0, limit.ErrOverloaded)
 		p.start(t.Context(), item(1).withMaxWait(ms)).want(t, "another", 0, nil)
 	})
 }
@@ -213,7 +197,7 @@ func TestCallWithFarMoreTimeThanTheLastProbeIsAProbeToo(t *testing.T) {
 		p.answer(failed, p.wave("/a", reserve)...)
 		time.Sleep(shortestProbe)
 		p.start(within(t, time.Second), get("/a").withMaxWait(ms)).want(t, "the probe", 0, nil)
-		p.start(within(t, 2*time.Second), get("/a").withMaxWait(ms)).want(t, "a little more", 0, ErrOverloaded)
+		p.start(within(t, 2*time.Second), get("/a").withMaxWait(ms)).want(t, "a little more", 0, limit.ErrOverloaded)
 		p.start(within(t, 3*time.Second), get("/a").withMaxWait(ms)).want(t, "far more", 0, nil)
 	})
 }
@@ -222,20 +206,10 @@ func TestMaxWaitShedsOnArrivalWhatWouldWaitLonger(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		first := p.start(t.Context(), get("/a").withMaxWait(150*ms))
-		var wait Overloaded
+		var wait limit.Overloaded
 		errors.As(p.admit(t.Context(), get("/a").withMaxWait(150*ms)), &wait)
 		near(t, "the wait that it was spared", time.Duration(wait), 2*limitGap)
 		first.want(t, "first", limitGap, nil)
-	})
-}
-
-func TestTurnThatAShedCallMissedIsPartlyMadeUp(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		p.start(t.Context(), get("/a").withMaxWait(ms)).want(t, "shed", 0, ErrOverloaded)
-		time.Sleep(2 * limitGap)
-		p.send(get("/a"))
-		equal(t, "the next waits about half a gap", p.send(get("/a")) < limitGap*2/3, true)
 	})
 }
 
@@ -244,7 +218,7 @@ func TestMaxWaitCoversAllOfACallsAttempts(t *testing.T) {
 		p.limit("/a", throttled)
 		c := get("/a").withMaxWait(150 * ms)
 		p.try(c, served)
-		p.start(t.Context(), c).want(t, "a second wait", 0, ErrOverloaded)
+		p.start(t.Context(), c).want(t, "a second wait", 0, limit.ErrOverloaded)
 		time.Sleep(time.Second)
 		c.waited = time.Hour
 		p.start(t.Context(), c).want(t, "no wait at all", 0, nil)
@@ -257,7 +231,7 @@ func TestMaxWaitEndsAWaitThatGrew(t *testing.T) {
 		p.answer(throttled, wave[5:]...)
 		maxWait := p.scope(get("/a"), limits).opens().Sub(clock.Now()) + ms
 		p.start(t.Context(), get("/a"))
-		p.start(t.Context(), get("/a").withMaxWait(maxWait)).want(t, "behind another", maxWait, ErrOverloaded)
+		p.start(t.Context(), get("/a").withMaxWait(maxWait)).want(t, "behind another", maxWait, limit.ErrOverloaded)
 	})
 }
 
@@ -272,7 +246,7 @@ func TestPaceOnWeakEvidenceLetsGoRatherThanShed(t *testing.T) {
 		impatient := get("/a").withMaxWait(ms)
 		p.start(t.Context(), impatient).want(t, "impatient", 0, nil)
 		waiting.want(t, "patient", 0, nil)
-		equal(t, "in flight", p.scope(impatient, limits).controller.inFlight, 2)
+		equal(t, "in flight", p.scope(impatient, limits).controller.meter.inFlight, 2)
 	})
 }
 
@@ -306,8 +280,8 @@ func TestAttemptWhoseTurnMovesGoesJustBeforeItsDeadline(t *testing.T) {
 func TestRetryThatCannotWaitPaysOrFails(t *testing.T) {
 	retry := func(p client, leaveIn time.Duration) error {
 		c := get("/a").after(Throttled)
-		p.AdmitAtOnce(c)
-		return c.Admit(p.t.Context(), clock.Now().Add(leaveIn))
+		c.StartBy = clock.Now().Add(leaveIn)
+		return p.admit(p.t.Context(), c)
 	}
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
@@ -352,8 +326,8 @@ func TestRetryMustLeaveByTheEarlierOfItsTwoLimits(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.hold("/a", time.Minute)
 		c := get("/a").after(Throttled)
-		p.AdmitAtOnce(c)
-		equal(t, "error", c.Admit(within(t, time.Second), clock.Now().Add(time.Hour)), limit.ErrDeadline)
+		c.StartBy = clock.Now().Add(time.Hour)
+		equal(t, "error", p.admit(within(t, time.Second), c), limit.ErrDeadline)
 	})
 }
 
@@ -372,7 +346,7 @@ func TestHoldPastMaxHoldEndsRetriesAndTricklesFirstAttempts(t *testing.T) {
 		p.start(t.Context(), get("/a").after(Throttled)).want(t, "a retry", 0, errGaveUp)
 		p.send(get("/a"))
 		near(t, "a first attempt", p.send(get("/a")), trickleGap)
-		var wait Overloaded
+		var wait limit.Overloaded
 		errors.As(p.admit(t.Context(), get("/a").withMaxWait(time.Second)), &wait)
 		near(t, "the wait that is reported", time.Duration(wait), time.Hour)
 		near(t, "a probe under MaxWait", p.send(get("/a").withMaxWait(time.Minute)), longestProbe)
@@ -424,42 +398,16 @@ func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
 		early, elsewhere := p.wave("/a", 1)[0], p.wave("/b", 1)[0]
 		p.limit("/a", throttled)
 		p.try(get("/a"), served)
+		p.try(get("/a"), served)
 		k := &p.scope(get("/a"), limits).controller
-		accepted, inShard := k.meter.accepted, early.shard.accepted.Load()
+		accepted := k.meter.accepted()
 		equal(t, "another route", elsewhere.Leave(), true)
 		equal(t, "it counts as sent", elsewhere.ticket.sent, clock.Now())
 		equal(t, "leaves", early.Leave(), false)
-		equal(t, "admitted", early.Admitted(), false)
+		early.Done(&Outcome{})
 		equal(t, "in flight", early.shard.inFlight.Load(), 1)
-		equal(t, "accepted in the shard", early.shard.accepted.Load(), inShard-1)
-		equal(t, "accepted", k.meter.accepted, accepted-1)
-	})
-}
-
-func TestLeaveTakesNothingOffAMeasureThatNeverCountedTheAttempt(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/items/0", throttled)
-		newcomer := p.wave("/items/1", 1)[0]
-		p.try(item(1), throttled)
-		p.try(item(1), throttled)
-		meter := &p.scope(item(0), limits).controller.meter
-		accepted := meter.accepted
-		equal(t, "leaves", newcomer.Leave(), false)
-		equal(t, "accepted", meter.accepted, accepted)
-	})
-}
-
-func TestLeaveTakesAnAttemptOffTheMeasureOnce(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.try(item(0), throttled)
-		c := p.wave("/items/0", 1)[0]
-		for id := 1; id < 6; id++ { // the trait opens, and the scope inherits what it had counted
-			p.try(item(id), throttled)
-		}
-		meter := &p.scope(c, limits).controller.meter
-		accepted := meter.accepted
-		equal(t, "leaves", c.Leave(), false)
-		equal(t, "accepted", meter.accepted, accepted-1)
+		equal(t, "accepted", k.meter.accepted(), accepted-1)
+		equal(t, "attempts that it has used", early.attempts, 0)
 	})
 }
 
@@ -473,7 +421,8 @@ func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
 		equal(t, "while refusals last", calls[0].Leave(), false)
 		equal(t, "one that cannot wait", forced.Leave(), true)
 		p.try(get("/a"), served)
-		equal(t, "once they have ended", calls[1].Leave(), true)
+		time.Sleep(longestProbe)
+		equal(t, "once a turn is free", calls[1].Leave(), true)
 	})
 }
 
@@ -516,21 +465,6 @@ func TestLeaveLetsAProbeGoThatNoRefusalHasOvertaken(t *testing.T) {
 	})
 }
 
-func TestLeaveLetsAnotherQueueDrain(t *testing.T) {
-	for name, tc := range map[string]struct{ elsewhere, nextWaits time.Duration }{
-		"a long wait elsewhere": {2 * limitGap, limitGap},
-		"a short one":           {limitGap / 2, limitGap / 2},
-	} {
-		withClient(t, func(t *testing.T, p client) {
-			p.limit("/a", throttled)
-			c := p.wave("/a", 1)[0]
-			time.Sleep(tc.elsewhere)
-			equal(t, name+": leaves", c.Leave(), true)
-			near(t, name, p.send(get("/a")), tc.nextWaits)
-		})
-	}
-}
-
 func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
 	for name, tc := range map[string]struct{ backoff, delay, want time.Duration }{
 		"a window":            {time.Second, 0, longestWindow},
@@ -540,7 +474,7 @@ func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
 	} {
 		withClient(t, func(t *testing.T, p client) {
 			began, c := time.Now(), get("/a")
-			c.MaxBackoff = tc.backoff
+			c.Patience = tc.backoff
 			for time.Since(began) < time.Hour && p.admit(t.Context(), c) == nil {
 				p.answer(throttled, c)
 				c.lastDelay = tc.delay
@@ -628,38 +562,16 @@ func TestCallThatKeepsBeingRefusedStillWaitsOutAHold(t *testing.T) {
 	})
 }
 
-func TestRetriesOf503sPayTheBudgetUnderACapThatHasServedNothing(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		wave := p.wave("/a", 25)
-		p.answer(busy, wave[5:]...)
-		p.send(wave[5])
-		equal(t, "retries left", p.scope(wave[5], faults).health.retries(), reserve-1)
-	})
-}
-
-func TestLeaveDelaysNothingUnderACap(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		wave := p.wave("/a", 25)
-		p.answer(throttled, wave[5:]...)
-		time.Sleep(time.Second)
-		p.answer(served, wave[:5]...)
-		c := p.wave("/a", 1)[0]
-		time.Sleep(time.Second)
-		c.Leave()
-		equal(t, "wait", p.send(get("/a")), 0)
-	})
-}
-
-func TestLeaveDoesNotShortenThePauseAfterARefusal(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		c := p.wave("/a", 1)[0]
-		p.answer(served, p.wave("/a", leastSample)...)
-		p.try(get("/a"), throttled)
-		opens := p.scope(c, limits).opens()
-		equal(t, "leaves", c.Leave(), true)
-		equal(t, "opens", p.scope(c, limits).opens(), opens)
-	})
+func TestRetryPaysTheBudgetIfIts503ProvesAnOutageWhileItWaitsForATurn(t *testing.T) {
+	for waits, want := range map[time.Duration]int{busyGrace / 2: reserve, busyGrace: reserve - 1} {
+		withClient(t, func(t *testing.T, p client) {
+			wave := p.wave("/a", 25)
+			p.answer(busy, wave...)
+			p.scope(wave[0], limits).controller.next = clock.Now().Add(waits)
+			p.send(wave[0])
+			equal(t, "retries left", p.scope(get("/a"), faults).health.retries(), want)
+		})
+	}
 }
 
 func TestLeaveLetsARetryGoThatCouldNotWait(t *testing.T) {
@@ -685,7 +597,7 @@ func TestNearDeadlineDoesNotEndAPaceOnWeakEvidence(t *testing.T) {
 func TestMaxWaitShedsWhileAnAllowanceIsSpent(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.try(get("/a"), left(0, time.Minute))
-		p.start(t.Context(), get("/a").withMaxWait(time.Second)).want(t, "call", 0, ErrOverloaded)
+		p.start(t.Context(), get("/a").withMaxWait(time.Second)).want(t, "call", 0, limit.ErrOverloaded)
 	})
 }
 
@@ -695,8 +607,8 @@ func TestCallWhoseWaitGrewPastMaxWaitIsToldTheNewWait(t *testing.T) {
 		probe, maxWait := p.wave("/a", 1), limitGap+ms
 		waiting := p.start(t.Context(), get("/a").withMaxWait(maxWait))
 		p.answer(throttled, probe...)
-		waiting.want(t, "call", maxWait, ErrOverloaded)
-		var wait Overloaded
+		waiting.want(t, "call", maxWait, limit.ErrOverloaded)
+		var wait limit.Overloaded
 		errors.As(waiting.err, &wait)
 		equal(t, "it is over MaxWait", time.Duration(wait) > maxWait, true)
 	})

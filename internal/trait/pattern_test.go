@@ -248,3 +248,22 @@ func TestAnyEventsKeepAPatternBounded(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAnExactOrNearPatternWidens(t *testing.T) {
+	far := Of(request("PUT", "/others/1"))
+	for name, tc := range map[string]struct {
+		p    Pattern
+		to   *Values
+		want bool
+	}{
+		"an exact one, however far": {Exactly(item(0)), far, true},
+		"a wide one, by one trait":  {twoMembers(t).Pattern, Of(request("PUT", "/items/1")), true},
+		"a wide one, by two":        {twoMembers(t).Pattern, far, false},
+		"one that was split off":    {twoMembers(t).Narrowed(item(1), idTrait), item(2), false},
+	} {
+		widened := tc.p.Widen(tc.to)
+		if covers := tc.p.Distance(tc.to) == 0; widened != tc.want || covers != tc.want {
+			t.Errorf("%s: widened %v and covers %v, want %v", name, widened, covers, tc.want)
+		}
+	}
+}
