@@ -743,3 +743,78 @@ func TestTrialOf503sSurvivesOneRefusal(t *testing.T) {
 	r.refuse(r.turn())
 	equal(t, "still slowed", r.state != free, true)
 }
+
+// reopening returns a rig whose fast server takes a second to refuse, and has been shut.
+func reopening(stillInFlight int) *rig {
+	r := limited(Throttled, 1000)
+	r.serveTurns(leastSample)
+	r.burst(stillInFlight)
+	r.refusesIn, r.refusalTime = time.Second, time.Second
+	r.refuse(r.turn())
+	r.refuse(r.turn())
+	return r
+}
+
+func TestServerThatWasShutIsSentMoreOnlyAsItAcceptsMore(t *testing.T) {
+	r := reopening(0)
+	r.serveTurns(2)
+	began := r.now
+	r.serveTurns(2)
+	about(t, "two more take about a round trip", r.now.Sub(began), r.refusesIn)
+	r.serveTurns(2000)
+	near(t, "wait once it has accepted many", r.turn().sent.Sub(r.opens()).Abs(), r.gap())
+}
+
+func TestAbandonedAttemptsSlowAReopeningToARoundTripAtWorst(t *testing.T) {
+	for abandoned := range 5 {
+		r := reopening(abandoned)
+		r.meter.inFlight = 0
+		r.serveTurns(1)
+		r.turn()
+		equal(t, "wait", r.wait() > r.refusesIn/3 && r.wait() <= r.refusesIn, true)
+	}
+}
+
+func TestDelayThatA503AsksForLengthensNoCalm(t *testing.T) {
+	r := settled(Busy)
+	r.age(time.Hour)
+	r.delay = time.Minute
+	r.refuse(r.turn())
+	equal(t, "the calm is short", r.timeToRegain() < r.delay/4, true)
+}
+
+func TestRefusalsUnderARateDoNotRuleOutALaterCap(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.servesIn = time.Second
+	r.refuseEvery(3, 2*convincing)
+	r.letGo()
+	r.refuse(r.burst(25)[5:]...)
+	equal(t, "state", r.state, capped)
+}
+
+func TestRateIsNotTakenFromWhatIsInFlight(t *testing.T) {
+	r := settled(Throttled)
+	r.answerTime = time.Second
+	r.turn()
+	r.refuse(r.turn())
+	about(t, "rate", r.level(), 10)
+}
+
+func TestSlowRefusalsOfOneWaveHoldNoOne(t *testing.T) {
+	r := settled(Throttled)
+	wave := r.burst(2)
+	for _, attempt := range wave {
+		r.sleep(2 * rounding)
+		r.delay = at(70).Sub(r.now)
+		r.refuse(attempt)
+	}
+	equal(t, "waits no longer than for a probe", r.wait() <= longestProbe, true)
+}
+
+func TestCapCanEndWithNoRefusalSinceCountingBegan(t *testing.T) {
+	r, five := full()
+	r.meter.spells = newMeter().spells // as when a trait opens
+	r.servesIn = ms
+	r.serve(five...)
+	equal(t, "state", r.state, paced)
+}

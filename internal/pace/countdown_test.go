@@ -47,6 +47,8 @@ func TestCountdownStopsAttemptsOnlyInASpentSharedWindow(t *testing.T) {
 		"a near reset proves nothing":         {true, answers{{0, 0, 1}}, 0},
 		"the earliest of the rounded ends":    {true, answers{{0, 2, 61}, {1, 1, 59}, {2, 0, 59}}, at(60)},
 		"the count falls in the last second":  {true, answers{{0, 1, 60}, {59.5, 0, 1}}, at(60)},
+		"a late fall brings the end nearer":   {true, answers{{0, 1, 60}, {58.5, 0, 1}}, at(59.5)},
+		"a later window that is nearly over":  {true, answers{{0, 0, 60}, {119, 5, 1}}, 0},
 		"a rise at the end is a new window":   {true, answers{{0, 0, 60}, {60, 99, 1}}, 0},
 		"the next window is followed":         {true, answers{{0, 0, 60}, {60, 99, 60}, {61, 0, 59}}, at(120)},
 		"a late answer from the last window":  {true, answers{{60, 0, 60}, {59, 5, 1}}, at(120)},
@@ -74,5 +76,11 @@ func TestAttemptsInFlightCountAgainstTheAllowanceAndThenTrickle(t *testing.T) {
 func TestAllowanceThatRefillsStopsNothing(t *testing.T) {
 	var c countdown
 	c.announced(&header.Quota{Reset: time.Minute, Refills: true}, at(0), true, false)
+	equal(t, "opens", c.opens(0), 0)
+}
+
+func TestAllowanceIsNotFollowedOnceRefusalsHaveSetAPace(t *testing.T) {
+	c := follow(true, announcement{0, 1, 60})
+	c.announced(&header.Quota{Limit: 100, Reset: 59 * time.Second}, at(1), true, true)
 	equal(t, "opens", c.opens(0), 0)
 }

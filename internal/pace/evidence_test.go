@@ -121,10 +121,11 @@ func TestEvidenceIsWeakUnlessManyAndALargeShareWereRefused(t *testing.T) {
 		servedFirst, attempts, every int
 		weak                         bool
 	}{
-		"a few in a row":           {0, 2 * convincing, 1, true},
-		"a small share":            {0, memory, 6, true},
-		"half":                     {0, memory, 2, false},
-		"many, after a long quiet": {10 * memory, 5 * convincing, 1, false},
+		"a few in a row":               {0, 2 * convincing, 1, true},
+		"a small share":                {0, memory, 6, true},
+		"many, but a share like noise": {0, 20 * convincing, 3, true},
+		"half":                         {0, memory, 2, false},
+		"many, after a long quiet":     {10 * memory, 5 * convincing, 1, false},
 	} {
 		var e evidence
 		e.sendFast(tc.servedFirst, tc.servedFirst+1)
@@ -143,7 +144,8 @@ func TestBurstWithinUsualNoiseIsWeakEvidence(t *testing.T) {
 func TestSlowedSuccessNeverCountsAgainstALimit(t *testing.T) {
 	var e evidence
 	e.sendFast(convincing+1, 1)
-	e.sendFast(2*memory, 3*memory) // the rest of a large first wave
+	e.sendFast(2*memory, 3*memory)     // the rest of a large first wave
+	e.refused(false, false, Throttled) // and its last
 	equal(t, "survives", e.survives(memory, 2*memory), true)
 }
 
@@ -152,4 +154,36 @@ func TestRunOfRefusalsDoesNotWeakenAProvedLimit(t *testing.T) {
 	e.survives(calmRequests, 2*calmRequests)
 	e.survives(convincing+1, 1)
 	equal(t, "survives a bad stretch", e.survives(maxCredit, 2), true)
+}
+
+func TestSuccessesOfTheFirstWaveDoNotEraseItsRefusals(t *testing.T) {
+	e := flooded()
+	for e.excess > 0 {
+		e.served(false, false)
+	}
+	e.served(false, false)
+	equal(t, "survives its climbs", e.survives(200*calmRequests, calmRequests+1), true)
+}
+
+func TestFloodOfRefusalsIsForgottenOnceManyHaveBeenServed(t *testing.T) {
+	var e evidence
+	e.sendFast(10*memory, 1)
+	equal(t, "trials at a stray refusal", e.sendFast(memory, memory), 0)
+}
+
+func TestRunOfRefusalsIsOneEventUnlessOf503sOnTrial(t *testing.T) {
+	for name, tc := range map[string]struct {
+		kind         Kind
+		credit, cost float64
+	}{
+		"429s on trial":   {Throttled, 2, 1},
+		"503s on trial":   {Busy, 2, convincing},
+		"503s of a limit": {Busy, maxCredit, 1},
+	} {
+		e := evidence{credit: tc.credit}
+		for range convincing {
+			e.refused(true, false, tc.kind)
+		}
+		equal(t, name, tc.credit-e.credit, tc.cost)
+	}
 }

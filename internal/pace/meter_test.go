@@ -132,3 +132,13 @@ func TestOneAttemptThatSlipsThroughAWindowMeasuresNothing(t *testing.T) {
 	m.acceptThenRefuse(1, 6, 10)
 	near(t, "rate", m.rate(ms), 10)
 }
+
+func TestLongestSpellOutlivesShorterOnesUntilItIsDropped(t *testing.T) {
+	m := newMeter()
+	m.acceptThenRefuse(10, 1, 6)
+	for i := range leastSample {
+		equal(t, "while it is kept", m.longestSpell(), 5*time.Second)
+		m.acceptThenRefuse(10, float64(10+i))
+	}
+	equal(t, "afterwards", m.longestSpell(), 0)
+}

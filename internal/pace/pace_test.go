@@ -340,19 +340,40 @@ func TestOtherProcessesAreToldToHoldOnlyWhileNothingIsServed(t *testing.T) {
 	})
 }
 
-func TestSpentAllowanceStandsInForADelay(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		end := time.Now().Add(time.Minute)
-		for time.Until(end) > 50*time.Second {
-			c := get("/a")
-			p.send(c)
-			if time.Until(end) > rounding {
-				p.answer(Outcome{Kind: Throttled, Allowance: header.Quota{Reset: time.Until(end)}}, c)
+func TestResetStandsInForADelayOnlyIfAWindowIsSpent(t *testing.T) {
+	for name, tc := range map[string]struct {
+		allowance header.Quota
+		delay     time.Duration
+		held      bool
+	}{
+		"spent":             {header.Quota{}, 0, true},
+		"not spent":         {header.Quota{Remaining: 1}, 0, false},
+		"it refills":        {header.Quota{Refills: true}, 0, false},
+		"a delay is stated": {header.Quota{}, time.Second, false},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/a", throttled)
+			end := time.Now().Add(time.Minute)
+			for time.Until(end) > 50*time.Second {
+				c := get("/a")
+				p.send(c)
+				if tc.allowance.Reset = time.Until(end); tc.allowance.Reset > rounding {
+					p.answer(Outcome{Kind: Throttled, Delay: tc.delay, Allowance: tc.allowance}, c)
+				}
 			}
-		}
-		equal(t, "the last call was held to the reset", time.Until(end) <= rounding, true)
-	})
+			equal(t, name+": the last call was held to the reset", time.Until(end) <= rounding, tc.held)
+		})
+	}
+}
+
+func TestEveryAttemptCountsOnceUnlessItWasAbandoned(t *testing.T) {
+	for kind, want := range map[Kind]int{Unknown: 0, Served: 1, Expired: 1, Failed: 1, Busy: 1, Throttled: 1} {
+		withClient(t, func(t *testing.T, p client) {
+			c := get("/a")
+			p.try(c, Outcome{Kind: kind})
+			equal(t, "attempts", c.attempts, want)
+		})
+	}
 }
 
 func TestAttemptThatWasNotKnownToBelongIsMeasuredOnce(t *testing.T) {

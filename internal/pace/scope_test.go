@@ -384,3 +384,41 @@ func TestCallThatKeepsBeingRefusedDoesNotShareAnothersFault(t *testing.T) {
 		equal(t, "wait", p.send(c), 0)
 	})
 }
+
+func TestRefusalsThatAnnounceNoLimitShareAScope(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		p.try(get("/b"), Outcome{Kind: Throttled, Allowance: header.Quota{Limit: header.Absent}})
+		equal(t, "scopes", p.paths(), "/*")
+	})
+}
+
+func TestScopeCountsItsOwnAttemptOutWhileOthersAreInFlight(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), throttled)
+		p.wave("/b", 2)
+		p.try(get("/a"), served)
+		equal(t, "in flight", p.scope(get("/a"), limits).controller.meter.inFlight, 0)
+	})
+}
+
+func TestFullShardDropsNoScopeInWhichCallsWait(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		for service := range maxScopes + 1 {
+			p.try(p.neighbour(service), left(0, time.Minute))
+			p.start(t.Context(), p.neighbour(service))
+		}
+		equal(t, "scopes", len(p.Statuses()), maxScopes+1)
+	})
+}
+
+func TestRefusalOfAnAttemptThatKeptNoPaceDoesNotChangeIt(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/items/0", throttled)
+		p.try(item(0), served)
+		before := p.Statuses()[0].Rate
+		p.answer(throttled, p.wave("/items/1", 2)...) // the second makes it a member
+		equal(t, "rate", p.Statuses()[0].Rate, before)
+		equal(t, "the new member waits", p.send(item(1)) > 0, true)
+	})
+}

@@ -323,12 +323,14 @@ func TestCallsThatCannotWaitCountAsQueuedForAWhile(t *testing.T) {
 }
 
 func TestRetryMustLeaveByTheEarlierOfItsTwoLimits(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.hold("/a", time.Minute)
-		c := get("/a").after(Throttled)
-		c.StartBy = clock.Now().Add(time.Hour)
-		equal(t, "error", p.admit(within(t, time.Second), c), limit.ErrDeadline)
-	})
+	for deadline, startIn := range map[time.Duration]time.Duration{time.Second: time.Hour, time.Hour: time.Second} {
+		withClient(t, func(t *testing.T, p client) {
+			p.hold("/a", time.Minute)
+			c := get("/a").after(Throttled)
+			c.StartBy = clock.Now().Add(startIn)
+			equal(t, "error", p.admit(within(t, deadline), c), limit.ErrDeadline)
+		})
+	}
 }
 
 func TestAttemptWhoseTurnHasComeIsNotForcedByItsDeadline(t *testing.T) {
@@ -664,5 +666,12 @@ func TestCallThatWaitsForRoomKeepsItsPlaceWhileRefusalsLast(t *testing.T) {
 		p.start(t.Context(), get("/a"))
 		p.answer(Outcome{}, p.wave("/b", 1)...) // it looks again, with another behind it
 		starved.want(t, "call", longestProbe/2, nil)
+	})
+}
+
+func TestLeaveLetsAnAttemptGoInTheTurnThatItWasGiven(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.limit("/a", throttled)
+		equal(t, "leaves", p.wave("/a", 1)[0].Leave(), true)
 	})
 }
