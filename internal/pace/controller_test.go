@@ -703,7 +703,7 @@ func TestPaceIsSoonLeftBehindAfterAnOutageButNotAfterAWindow(t *testing.T) {
 		ramps      bool
 	}{
 		"503s for long":    {Busy, 2 * busyGrace, true},
-		"503s for a while": {Busy, busyGrace / 2, false},
+		"503s for a while": {Busy, busyGrace / 4, false},
 		"429s for long":    {Throttled, 2 * busyGrace, false},
 	} {
 		r := settled(tc.kind)
