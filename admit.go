@@ -78,6 +78,7 @@ func (c *call) passLimits(ctx context.Context, pace *pacing) error {
 		if err := pace.admit(ctx, c.retrier.startBy()); err != nil {
 			return err
 		}
+		pace.standAside()
 		if err := c.awaitLimits(ctx, limiters, request); err != nil {
 			return err
 		}

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -61,6 +62,23 @@ func TestMaxWaitShedsWhatIsOverTheLimit(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestMaxWaitKeepsToACapThatIsOverfilledAtRandom(t *testing.T) {
+	paceRun(t, "twice the limit", func(t *testing.T) {
+		const calls = 1500 // the five slots serve 2.5 a second
+		r, api := rand.New(rand.NewPCG(1, 1)), caseSlots(1)
+		get := paceItems(t, paceEntries["Transport"](api, retry.Policy{MaxWait: 200 * time.Millisecond}))
+		var all sync.WaitGroup
+		for i := range calls {
+			all.Go(func() { get(i) })
+			time.Sleep(time.Duration(r.ExpFloat64() / 5 * float64(time.Second)))
+		}
+		all.Wait()
+		if served, refused := api.statuses[http.StatusOK], api.statuses[http.StatusTooManyRequests]; served < calls*2/5 || refused > served/5 {
+			t.Errorf("%d were served and %d refused", served, refused)
+		}
+	})
 }
 
 func TestMaxWaitShedsWhatIsOverAWindow(t *testing.T) {

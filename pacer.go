@@ -36,8 +36,8 @@ type Pacer struct {
 }
 
 // A pacing is one call's dealings with a Pacer, and with the counts behind [Stats]. The
-// zero value does nothing. For each attempt the loop calls admit, then leave if the
-// attempt queued elsewhere, and then report or abandon.
+// zero value does nothing. For each attempt the loop calls admit, then standAside and
+// leave around the user's limiters, and then report or abandon.
 type pacing struct {
 	pacer  *pace.Pacer
 	call   pace.Call
@@ -49,9 +49,9 @@ type pacing struct {
 // join has pacer pace a call that is made for key. policy has its defaults filled in.
 func (p *pacing) join(pacer *Pacer, policy *Policy, key string) {
 	p.pacer, p.counts[1], p.call.Key = &pacer.state, &pacer.counts, key
-	p.call.MaxWait, p.call.MaxHold, p.call.Patience, p.call.Retries = policy.MaxWait, policy.MaxRetryAfter, policy.Max, maxCounted-1
+	p.call.MaxWait, p.call.MaxHold, p.call.MaxBackoff, p.call.Retries = policy.MaxWait, policy.MaxRetryAfter, policy.Max, maxCounted-1
 	if policy.MaxAttempts == Unlimited {
-		p.call.Patience = clock.Forever
+		p.call.MaxBackoff = clock.Forever
 	} else if policy.MaxAttempts > 0 {
 		p.call.Retries = policy.MaxAttempts - 1
 	}
@@ -78,15 +78,15 @@ func (p *pacing) admit(ctx context.Context, startBy clock.Instant) error {
 	}
 }
 
-// leave reports whether an attempt that has since waited for the user's limiters may
-// still go. If not, the loop goes back to admit.
-func (p *pacing) leave() bool {
-	mayGo := p.pacer == nil || p.call.Leave()
-	if !mayGo {
-		p.abandon()
+// standAside stops counting the admitted attempt as in flight, while it waits for the user's limiters.
+func (p *pacing) standAside() {
+	if p.pacer != nil {
+		p.call.StandAside()
 	}
-	return mayGo
 }
+
+// leave reports whether the attempt that stood aside may still go. If not, the loop goes back to admit.
+func (p *pacing) leave() bool { return p.pacer == nil || p.call.Leave() }
 
 // report tells the Pacer how the attempt went. The Pacer may know better than the
 // response how long to wait, so it can change v.wait.

@@ -265,3 +265,42 @@ func TestOutageOf503sAddsLittleLoad(t *testing.T) {
 		})
 	}
 }
+
+func TestBatchesThatComeNowAndThenAllFillACap(t *testing.T) {
+	paceRun(t, "five slots", func(t *testing.T) {
+		const jobs, told = 100, 100 * 2 * time.Second / 5
+		get := paceItems(t, paceVia(paceDefault(caseSlots(1))))
+		for batch := range 10 {
+			if got := pacePool(jobs, jobs, func(i int) paceResult { return get(batch*jobs + i) }); got.lost() > 0 || got.span() > told*5/4 {
+				t.Errorf("batch %d: %v", batch, got)
+			}
+			time.Sleep(40 * time.Second)
+		}
+	})
+}
+
+func TestBatchThatEndedInRefusalsDoesNotSlowTheNext(t *testing.T) {
+	paceRun(t, "one attempt each", func(t *testing.T) {
+		get := paceItems(t, paceEntries["Transport"](caseAPI(caseBucket(10, 10, http.StatusTooManyRequests)), retry.Policy{MaxAttempts: 1}))
+		for batch := range 6 {
+			if got := pacePool(200, 200, func(i int) paceResult { return get(batch*200 + i) }); got.span() > 25*time.Second {
+				t.Errorf("batch %d: %v", batch, got)
+			}
+			time.Sleep(time.Minute)
+		}
+	})
+}
+
+// Two calls use up their attempts, and so leave a long spell of refusals that no success has ended.
+func TestCallsThatGaveUpDoNotCostLaterOnesTheirAttempts(t *testing.T) {
+	paceRun(t, "lone worker", func(t *testing.T) {
+		refusalsLeft := map[string]int{paceItem(50): 20, paceItem(51): 20, paceItem(60): 5}
+		api := caseAPI(func(req *http.Request, _ time.Duration) (int, []string) {
+			refusalsLeft[req.URL.String()]--
+			return paceIf(refusalsLeft[req.URL.String()] >= 0, http.StatusTooManyRequests), nil
+		})
+		if got := pacePool(1, 70, paceItems(t, paceVia(paceDefault(api)))); got[60].status != http.StatusOK {
+			t.Errorf("the later call got %d", got[60].status)
+		}
+	})
+}

@@ -80,10 +80,12 @@ const (
 // climb quickens as it grows. A cap climbs with time, since long polls may be all that fills it.
 func (c *controller) level() float64 {
 	if c.state == capped {
-		return c.base + math.Pow(max(0, c.lastSent.Sub(c.lastRefused).Seconds())/c.calm, 3)
+		return c.base + cube(max(0, c.lastSent.Sub(c.lastRefused).Seconds())/c.calm)
 	}
-	return c.base * (1 - margin + margin*math.Pow(c.climbed/c.base/c.calm, 3))
+	return c.base * (1 - margin + margin*cube(c.climbed/c.base/c.calm))
 }
+
+func cube(x float64) float64 { return x * x * x }
 
 // gap returns the expected time between attempts.
 func (c *controller) gap() time.Duration {
@@ -106,9 +108,13 @@ func (c *controller) opens() clock.Instant {
 
 // scheduled gives an attempt the next place in the pace. waited is whether it had to wait for that.
 func (c *controller) scheduled(waited bool, now clock.Instant) {
-	// Turns that nobody wanted count as taken and accepted. Otherwise the pause between
-	// two batches would pass for a low limit. Half a turn or less is only jitter.
-	if unused := c.base*now.Sub(c.lastSent).Seconds() - 1; !waited && unused > 0.5 && c.state != capped && c.refusingSince == 0 {
+	idle := now.Sub(max(c.lastSent, c.lastRefused))
+	if c.refusingSince != 0 { // the callers may only have been backing off
+		idle -= 2 * max(c.delay, longestProbe)
+	}
+	// Turns that nobody wanted count as taken and accepted, even when free. Otherwise the pause
+	// between two batches would pass for a low limit. Half a turn or less is only jitter.
+	if unused := c.base*idle.Seconds() - 1; !waited && unused > 0.5 && c.state != capped {
 		c.meter.served, c.climbed = c.meter.served+unused, c.climbed+unused
 	}
 	c.climbed++
@@ -121,7 +127,7 @@ func (c *controller) scheduled(waited bool, now clock.Instant) {
 		c.letGo()
 	case c.state == paced:
 		gap := c.gap()
-		if last.repeated { // a server that was shut may have little room, so a round trip adds no more than has gone since
+		if last.repeated { // a server that was shut may have little room, so the attempts at most double in each round trip
 			gap = max(gap, c.refusalTime/time.Duration(1+max(0, c.meter.accepted()-last.accepted)))
 		}
 		c.next = max(c.next, now.Add(-timerSlack)).Add(gap)
@@ -129,7 +135,14 @@ func (c *controller) scheduled(waited bool, now clock.Instant) {
 }
 
 // sent takes in an attempt that is leaving, whether it was scheduled or not.
-func (c *controller) sent(now clock.Instant) { c.meter.inFlight, c.lastSent = c.meter.inFlight+1, now }
+// It returns the base for that attempt's ticket.
+func (c *controller) sent(now clock.Instant) (base float64) {
+	c.meter.inFlight, c.lastSent = c.meter.inFlight+1, now
+	if c.state == free {
+		return 0
+	}
+	return c.base
+}
 
 // pace starts a new climb from the rate that the meter reads.
 func (c *controller) pace() {
@@ -142,8 +155,8 @@ func (c *controller) pace() {
 	c.state, c.base, c.calm, c.climbed = paced, rate, c.calmFor(rate), 0
 }
 
-// calmFor returns the seconds of calm that a level has earned, if it sends this many attempts
-// in each. A slow level must not long outlive its cause, so they are few while the trouble is new.
+// calmFor returns how many seconds of calm a level has earned, if it sends attempts at this rate.
+// A slow level must not long outlive its cause, so the calm is short while the trouble is new.
 func (c *controller) calmFor(rate float64) float64 {
 	run, age := c.meter.lastRun(), max(c.lastRefused.Sub(c.slowedAt), longestProbe/2)
 	seconds := min(calmGrowth*run/rate, calmRequests/rate, age.Seconds())
@@ -165,15 +178,15 @@ func (c *controller) ramp() {
 // letGo stops holding attempts back. What was measured is kept.
 func (c *controller) letGo() { c.state, c.next, c.heldUntil = free, 0, 0 }
 
-// slowed reports whether the controller was holding attempts back when this one was sent,
-// and still is.
-func (c *controller) slowed(t ticket) bool { return c.state != free && t.sent > c.slowedAt }
+// keepsTurn reports whether an attempt that was scheduled earlier still has its place. Only
+// a rate sets places aside, and each refusal sets the rate anew.
+func (c *controller) keepsTurn(t ticket) bool { return c.state >= paced && c.lastRefused <= t.sent }
 
 // accepted takes in the answer to an attempt that the limit let through.
 func (c *controller) accepted(t ticket, now clock.Instant) {
 	c.answerTime, c.misses = smooth(c.answerTime, now.Sub(t.sent)), max(0, c.misses-1.0/calmRequests)
 	c.meter.served++
-	c.evidence.served(c.slowed(t), t.forced)
+	c.evidence.served(t.slowed(), t.forced)
 	c.reopened = c.reopened || c.slowedAt != 0 && t.sent > c.slowedAt
 	if c.state == capped && !c.capExplains() {
 		c.pace()
@@ -186,12 +199,13 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		c.letGo()
 	} else if outage := !c.throttles && now.Sub(c.meter.last().from) > busyGrace; outage || c.meter.incident(now) {
 		c.ramp()
+	} else if c.state == blocked { // it was no probe, but it serves as one
+		c.state, c.next = paced, now
 	}
 }
 
 // refused takes in a refusal, and the delay that it asked for, if any.
 func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock.Instant) {
-	slowed := c.slowed(t)
 	// Refusals begin with an attempt that was sent after the last spell. Time in which
 	// nothing was sent does not count as part of them.
 	if c.refusingSince == 0 && t.sent > c.meter.last().to || now.Sub(c.lastRefused) > longestWindow {
@@ -199,21 +213,22 @@ func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock
 	}
 	c.throttles, c.delay, c.lastRefused, c.refusalTime = kind == Throttled, delay, now, smooth(c.refusalTime, now.Sub(t.sent))
 	c.meter.refused(t.sent, now)
-	c.evidence.refused(slowed, t.forced, kind)
+	c.evidence.refused(t.slowed(), t.forced, kind)
 	if kind == Busy && c.evidence.dismissed() { // a 429 is judged at the next success, as this may be a shut window
 		c.letGo()
 	}
 	if c.state == free && c.evidence.excess >= trials[kind].byChance {
 		c.state, c.slowedAt, c.evidence.credit = capped, now, trials[kind].credit
 	}
-	if c.state == capped && slowed && c.meter.inFlight < c.base {
+	// Each refusal of a wave lowers the cap, so it is also held against the cap that it left under.
+	if c.state == capped && c.meter.inFlight < min(c.base, t.base) {
 		c.misses++
 	}
 	if c.state == capped && c.meter.inFlight > 0 && c.capExplains() { // those that are still in flight filled the server
 		c.base, c.calm = c.meter.inFlight, c.calmFor(c.meter.inFlight/max(c.answerTime, c.refusalTime).Seconds()/capCalms)
 	} else if c.state != free {
 		c.pace()
-		c.pause(slowed, now)
+		c.pause(t.slowed(), now)
 	}
 }
 
@@ -232,7 +247,8 @@ func (c *controller) pause(slowed bool, now clock.Instant) {
 	if !slowed { // the rest of the first wave is still to come back, and will change the measure
 		gap = max(gap, c.refusalTime.Seconds())
 	}
-	if blockedFor := now.Sub(c.meter.last().from).Seconds(); c.shut() {
+	blockedFor := now.Sub(c.meter.last().from).Seconds()
+	if c.shut() {
 		c.state, gap = blocked, max(gap, min(pauseGaps*blockedFor, math.Sqrt(probeCost*blockedFor/c.base)))
 	}
 	c.next = now.Add(min(clock.Seconds(gap), longestProbe))
@@ -246,7 +262,9 @@ func (c *controller) pause(slowed bool, now clock.Instant) {
 	} else if c.state == blocked && now.Sub(c.toldAt) > rounding {
 		c.heldUntil = min(c.toldUntil, end)
 	}
-	c.next = min(c.next, c.toldUntil)
+	// A probe goes when the server said, but not ever so often: at a limiter that counts
+	// refusals, a few clients that each came back on time would keep it shut.
+	c.next = min(c.next, max(c.toldUntil, now.Add(clock.Seconds(2*probeShare*blockedFor))))
 }
 
 // patience returns how long the server may refuse everything and still be a limit.

@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"testing"
@@ -30,8 +31,7 @@ func (r *rig) wait() time.Duration { return max(0, r.opens().Sub(r.now)) }
 
 // send sends an attempt now, without asking.
 func (r *rig) send() ticket {
-	r.sent(r.now)
-	return ticket{sent: r.now}
+	return ticket{sent: r.now, base: r.sent(r.now)}
 }
 
 // turn sends an attempt as soon as the controller allows, and never at the same instant
@@ -397,11 +397,19 @@ func TestProbesSpreadOutButLessAtAFastServer(t *testing.T) {
 func TestProbeGoesWhenTheServerSaidItWouldAccept(t *testing.T) {
 	for kind, believed := range map[Kind]bool{Throttled: true, Busy: false} {
 		r := limited(kind, 1)
-		r.refuseFor(20 * time.Second)
+		r.refuseFor(time.Second)
 		r.delay = time.Second
 		r.refuse(r.turn())
-		equal(t, "waits just that long", r.wait() == time.Second, believed)
+		equal(t, "waits just that long", r.wait() <= 2*time.Second, believed)
 	}
+}
+
+// At a limiter that counts refusals, clients that all came back when told would keep it shut.
+func TestProbesGrowSparseWhateverShortDelayIsAskedFor(t *testing.T) {
+	r := limited(Throttled, 1)
+	r.delay = time.Second
+	r.refuseFor(time.Minute)
+	equal(t, "wait", r.wait(), longestProbe)
 }
 
 // held returns a rig whose server has been saying for five seconds that it will accept at(70).
@@ -817,4 +825,44 @@ func TestCapCanEndWithNoRefusalSinceCountingBegan(t *testing.T) {
 	r.servesIn = ms
 	r.serve(five...)
 	equal(t, "state", r.state, paced)
+}
+
+func TestSuccessOfAForcedAttemptEndsTheProbing(t *testing.T) {
+	r := limited(Throttled, 10)
+	r.refuseFor(10 * time.Second)
+	r.serve(r.burst(1)...)
+	equal(t, "state", r.state, paced)
+	equal(t, "wait", r.wait(), 0)
+}
+
+func TestWaveAboveACapIsNoSignOfARate(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	r.refuse(r.burst(50)[5:]...)
+	equal(t, "state", r.state, capped)
+	equal(t, "cap", r.level(), 5)
+}
+
+func TestAnswersToSlowedAttemptsDoNotCountAsFullSpeed(t *testing.T) {
+	r, five := full()
+	r.serve(five...)
+	slowed, share := r.burst(5), r.evidence.share()
+	r.letGo()
+	r.serve(slowed...)
+	equal(t, "share refused at full speed", r.evidence.share(), share)
+}
+
+func TestPauseAfterARefusalCountsAsUnusedOnceNobodyCanBeBackingOff(t *testing.T) {
+	for _, tc := range []struct {
+		delay, pause time.Duration
+		unused       bool
+	}{{0, longestProbe, false}, {0, time.Minute, true}, {time.Minute, 70 * time.Second, false}} {
+		r := settled(Throttled)
+		r.delay = tc.delay
+		r.refuse(r.turn())
+		served := r.meter.served
+		r.sleep(tc.pause)
+		r.turn()
+		equal(t, fmt.Sprint(tc), r.meter.served > served, tc.unused)
+	}
 }

@@ -15,13 +15,14 @@ type evidence struct {
 const (
 	// Refusing fewer than this share is no reason to slow the rest.
 	toleratedShare = 0.02
-	// No share above this is taken to be usual. It lets over a third be refused.
+	// No share above this is taken to be usual. Since nearly twice the usual share is
+	// tolerated, noise is tried again only if it refuses over a third.
 	mostNoise = 0.2
 	// convincing is how many more events than expected are no longer chance.
 	convincing = 3
 	// Slowing down is worth it if it cuts the share refused to this part of what it was.
 	helpful = 0.35
-	// maxCredit lets a limit that has been proved survive a bad stretch.
+	// maxCredit bounds both credit and excess. It lets a limit that has been proved survive a bad stretch.
 	maxCredit = 14
 	// memory is roughly how many attempts the usual share rests on.
 	memory = 250

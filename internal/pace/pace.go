@@ -26,7 +26,8 @@ import (
 // Kind is how an attempt ended.
 type Kind uint8
 
-// The kinds of Outcome.
+// The kinds of Outcome. Their order matters: all after Served are trouble, and Busy and
+// Throttled are the refusals.
 const (
 	Unknown   Kind = iota // it says nothing of the service: the caller cancelled, the fault was ours, or an inner loop has the facts
 	Served                // the service gave its answer, even if that was no, or a failure that no retry would change
@@ -51,23 +52,24 @@ type Advice struct {
 }
 
 // A Call is one piece of work across its attempts. For each attempt the caller calls
-// AdmitAtOnce and if need be Admit, then Leave if the attempt has waited elsewhere
-// since, and then Done.
+// AdmitAtOnce and if need be Admit, then StandAside and Leave around any wait of its
+// own, and then Done.
 type Call struct {
 	Host, Key string        // name the service; no scope binds another service
 	Request   *http.Request // nil for a function's call
 
-	MaxWait  time.Duration // if positive, in all; a call that would wait longer is Overloaded
-	MaxHold  time.Duration // the longest pause that a server can impose
-	Patience time.Duration // the longest of the call's own backoffs, or clock.Forever if it never gives up
-	Retries  int           // that it would make with no Pacer
-	StartBy  clock.Instant // the latest for its next attempt to leave, or zero
+	MaxWait    time.Duration // if positive, in all; a call that would wait longer is Overloaded
+	MaxHold    time.Duration // the longest pause that a server can impose
+	MaxBackoff time.Duration // the longest of the call's own, or clock.Forever if it never gives up
+	Retries    int           // that it would make with no Pacer
+	StartBy    clock.Instant // the latest for its next attempt to leave, or zero
 
 	progress
 	service uint64
 	shard   *shard
 	values  *trait.Values // see the method traits
 	ticket  ticket        // zero unless an attempt is under way
+	aside   ticket        // of the attempt that last stood aside
 }
 
 type progress struct {
@@ -80,9 +82,13 @@ type progress struct {
 // A ticket records how an attempt was admitted.
 type ticket struct {
 	sent   clock.Instant
-	scope  *scope // in which it had a turn or jumped the queue, or nil
-	forced bool   // it could not wait for its turn
+	scope  *scope  // in which it had a turn or jumped the queue, or nil
+	base   float64 // the rate or cap that it was held to, before any climb; zero if none
+	forced bool    // it could not wait for its turn
 }
+
+// slowed reports whether attempts were being held back when this one left.
+func (t ticket) slowed() bool { return t.base > 0 }
 
 // Restart makes the call's next attempt count as its first.
 func (c *Call) Restart() { c.progress = progress{} }
@@ -142,7 +148,10 @@ func (c *Call) Done(o *Outcome) (advice Advice) {
 	} else {
 		s.inFlight.Add(-1)
 	}
-	c.ticket, c.progress = ticket{}, progress{c.attempts + int(min(o.Kind, Served)), o.Kind, t.sent, o.Delay, c.waited}
+	if o.Kind != Unknown {
+		c.attempts++
+	}
+	c.ticket, c.last, c.lastSent, c.lastDelay = ticket{}, o.Kind, t.sent, o.Delay
 	return advice
 }
 
@@ -157,10 +166,10 @@ func (c *Call) learnFault(o *Outcome, now clock.Instant) {
 	} else if sc != nil {
 		sc.health.served(earnedBySuccess+float64(min(c.attempts, 1)), c.ticket.sent) // a retry that works is refunded
 	}
-	// A service that has not been heard from lately counts as serving until its 503s began,
-	// if another attempt may yet be served.
+	// The first 503s of a quiet service may come from a cap that slower attempts have filled. So
+	// while others are in flight, it gets the grace that it would have had after a success.
 	if sc := c.covering(faults); o.Kind == Busy && c.shard.inFlight.Load() > 0 && sc.health.failingSince.Sub(sc.answeredAt) > busyGrace {
-		sc.servedAt = max(sc.servedAt, sc.health.failingSince)
+		sc.servedAt = sc.health.failingSince
 	}
 }
 

@@ -41,7 +41,7 @@ func left(remaining float64, reset time.Duration) Outcome {
 
 func get(path string) *Call {
 	req := &http.Request{URL: &url.URL{Host: "api.example", Path: path}}
-	return &Call{Host: req.URL.Host, Request: req, MaxHold: 2 * time.Minute, Patience: 2 * time.Second, Retries: 3}
+	return &Call{Host: req.URL.Host, Request: req, MaxHold: 2 * time.Minute, MaxBackoff: 2 * time.Second, Retries: 3}
 }
 
 func item(id int) *Call { return get(fmt.Sprint("/items/", id)) }
@@ -160,6 +160,7 @@ func TestHealthyServiceTakesNoLock(t *testing.T) {
 		c := p.wave("/a", 1)[0]
 		c.shard.mu.Lock()
 		defer c.shard.mu.Unlock()
+		c.StandAside()
 		time.Sleep(time.Second)
 		equal(t, "leaves", c.Leave(), true)
 		equal(t, "it counts as sent", c.ticket.sent, clock.Now())
@@ -421,13 +422,12 @@ func (p client) callAtRandom(random *rand.Rand, seed uint64) {
 	ctx, cancel := context.WithTimeout(p.t.Context(), 100*span())
 	defer cancel()
 	for attempt := 0; attempt < 3 && p.admit(ctx, c) == nil; attempt++ {
+		c.StandAside()
 		time.Sleep(span() / 10)
 		if c.Leave() {
 			time.Sleep(span() / 10)
 			outcomes := []Outcome{served, throttled, served, busy, failed, {}, {Kind: Throttled, Delay: span()}, left(float64(random.IntN(5)), span())}
 			c.Done(&outcomes[random.Uint64N(2+seed%7)])
-		} else {
-			c.Done(&Outcome{})
 		}
 	}
 }
@@ -437,6 +437,7 @@ func TestRetryThatWorksIsRefunded(t *testing.T) {
 		withClient(t, func(_ *testing.T, p client) {
 			p.send(c)
 			p.spendBudget("/a")
+			c.StandAside()
 			c.Leave()
 			p.answer(served, c)
 			n = p.scope(c, faults).health.retries()

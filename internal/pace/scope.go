@@ -195,6 +195,10 @@ func (c *Call) learner(about concern, trouble bool, limit float64, now clock.Ins
 	wasBound, wasOpen := c.binding(about) == sc, p.Open()
 	if trouble {
 		sc.troubledAt = max(sc.troubledAt, now)
+		// Earlier calls may have given up, and left a spell open although others were served since.
+		if !wasBound && k.refusingSince != 0 && sc.servedAt > k.refusingSince && sc.waiters.Len() == 0 {
+			k.refusingSince = now
+		}
 		if culprit := p.Troubled(c.traits(), c.attempts > 0); culprit != 0 {
 			k.letGo()
 			return c.add(&scope{concern: about, pattern: p.Narrowed(c.traits(), culprit)}, now)
@@ -209,6 +213,7 @@ func (c *Call) learner(about concern, trouble bool, limit float64, now clock.Ins
 		sc.requeue()
 	}
 	if p.Open()&^wasOpen != 0 { // what was measured of the members does not hold for the rest
+		k.ramp()
 		c.shard.inherit(sc, now)
 	} else if !wasBound && (k.state != free || !p.Binds(c.traits())) { // it kept no pace, so it says nothing of that
 		return nil

@@ -136,6 +136,15 @@ func TestSuccessOfANewMemberEndsAHoldForThoseWaiting(t *testing.T) {
 	})
 }
 
+func TestOpeningATraitDropsWhatItsMembersWereTold(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.hold("/items/0", time.Minute)
+		p.try(item(1), throttled)
+		p.try(item(2), throttled)
+		equal(t, "a stranger waits under a second", p.send(item(99)) < time.Second, true)
+	})
+}
+
 func TestOpeningATraitMeasuresAfreshFromAllTraffic(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.try(item(0), throttled)
@@ -277,7 +286,6 @@ func TestNewScopeCountsWhatWasInFlightUntilItEnds(t *testing.T) {
 		equal(t, "after another route's", k.meter.inFlight, 4)
 		p.answer(served, earlier[0])
 		equal(t, "after an earlier one", k.meter.inFlight, 3)
-		earlier[1].Leave() // which now seems to have been sent later
 		p.answer(served, earlier[1], earlier[2], others[1])
 		equal(t, "after all but its own", k.meter.inFlight, 1)
 		p.answer(served, own...)

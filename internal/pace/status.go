@@ -53,7 +53,9 @@ func (sc *scope) status(now clock.Instant) Status {
 			status.Reason, status.Until = "allowance", until(sc.opens())
 		}
 	case c.state == capped:
-		status.Reason, status.MaxInFlight = "concurrency", int(c.level())
+		if status.Waiting > 0 || c.level() <= 2*c.base { // else it has climbed out of the way
+			status.Reason, status.MaxInFlight = "concurrency", int(c.level())
+		}
 	case c.shut():
 		status.Reason, status.Until = "refused", until(c.opens())
 	default:

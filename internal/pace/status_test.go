@@ -48,6 +48,13 @@ func TestScopeThatHoldsNothingHasNoStatus(t *testing.T) {
 		time.Sleep(forgetAfter + time.Second)
 		equal(t, "long after", p.reasons(), "")
 	})
+	withClient(t, func(t *testing.T, p client) {
+		kept := p.capAt("/a", 5)
+		time.Sleep(time.Second)
+		p.answer(served, kept...)
+		p.wave("/a", 1)
+		equal(t, "a cap that has climbed far above the load", p.reasons(), "")
+	})
 }
 
 func TestStatusIsARateAgainOnceAnAttemptIsServed(t *testing.T) {

@@ -29,32 +29,53 @@ func (c *Call) Admit(ctx context.Context) (err error) {
 		sc.requeue()
 	}
 	if sc := c.binding(faults); sc != nil && c.MaxWait > 0 && sc.health.down(clock.Now()) {
-		err = sc.health.probe(c.traits(), clock.Left(ctx), clock.Now()) // the circuit breaker
+		err = sc.health.probe(c.traits(), clock.Left(ctx), clock.Now()) // the circuit breaker; its rare probes need no turn
 	} else if err = c.awaitTurn(ctx); err == nil {
 		err = c.awaitBudget(ctx) // last, because a 503 can prove an outage while its retry waits for a turn
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		c.depart(c.binding(limits))
 	}
-	c.shard.sent(c, clock.Now())
-	if c.ticket.scope = c.binding(limits); c.ticket.scope != nil {
-		c.ticket.scope.controller.sent(c.ticket.sent)
-	}
-	return nil
+	return err
 }
 
-// Leave reports whether an admitted attempt that has since waited elsewhere may still go.
-// That other queue may have filled before the latest refusal. If so, the caller ends the
-// attempt as Unknown, and has it admitted again.
-func (c *Call) Leave() bool {
-	if c.shard.watched.Load() && !c.ticket.forced {
+// depart counts the call's attempt as in flight, in its shard and in sc, which may be nil.
+func (c *Call) depart(sc *scope) {
+	c.shard.sent(c, clock.Now())
+	if c.ticket.scope = sc; sc != nil {
+		c.ticket.base = sc.controller.sent(c.ticket.sent)
+	}
+}
+
+// StandAside is for an admitted attempt that is about to wait in another queue. Until Leave
+// it is not in flight, so it fills no cap, uses no allowance, and needs no Done.
+func (c *Call) StandAside() {
+	if c.shard.watched.Load() {
 		c.shard.mu.Lock()
 		defer c.shard.mu.Unlock()
-		if sc := c.binding(limits); sc != nil && sc.troubledAt > c.ticket.sent && sc.opens() > clock.Now() && !c.closed(sc) {
-			return false
-		}
+		c.shard.release(c, false, clock.Now())
+	} else {
+		c.shard.inFlight.Add(-1)
 	}
-	c.ticket.sent = clock.Now()
+	c.aside, c.ticket = c.ticket, ticket{}
+}
+
+// Leave admits again the attempt that stood aside, and reports true, if its turn still
+// holds. It does not if others have taken the room, or if a refusal has changed the pace
+// since. The caller then starts over with Admit.
+func (c *Call) Leave() bool {
+	var sc *scope
+	if c.shard.watched.Load() {
+		c.shard.mu.Lock()
+		defer c.shard.mu.Unlock()
+		sc = c.binding(limits)
+	}
+	if sc != nil && !c.aside.forced && !sc.controller.keepsTurn(c.aside) && sc.opens() > clock.Now() && !c.closed(sc) {
+		c.last = Unknown // a retry has paid the budget already
+		return false
+	}
+	c.ticket.forced = c.aside.forced
+	c.depart(sc)
 	return true
 }
 
@@ -100,7 +121,7 @@ func (c *Call) awaitBudget(ctx context.Context) error {
 		return nil
 	}
 	latest, overloadedAt := c.deadlines(ctx, clock.Left(ctx)/2, now)
-	sc, inTime := c.queue(ctx, faults, min(now.Add(c.Patience-c.waited), latest, overloadedAt), func(sc *scope) clock.Instant { return sc.health.opens() })
+	sc, inTime := c.queue(ctx, faults, min(now.Add(c.MaxBackoff-c.waited), latest, overloadedAt), func(sc *scope) clock.Instant { return sc.health.opens() })
 	if !inTime {
 		return errors.New("the retry budget is spent")
 	} else if sc != nil {
@@ -113,7 +134,7 @@ func (c *Call) awaitBudget(ctx context.Context) error {
 // or is told that it will be. The call waits at least as long as it would with no Pacer.
 func (c *Call) closed(sc *scope) bool {
 	k := &sc.controller
-	unpaced := clock.Seconds(float64(c.Retries) * max(c.Patience, min(c.lastDelay, c.MaxHold)).Seconds())
+	unpaced := clock.Seconds(float64(c.Retries) * max(c.MaxBackoff, min(c.lastDelay, c.MaxHold)).Seconds())
 	refusedTooLong := k.refusingSince != 0 && k.lastRefused.Sub(k.refusingSince) > max(k.patience(), unpaced)
 	return k.state != free && refusedTooLong || sc.heldUntil().Sub(clock.Now()) > c.MaxHold
 }
@@ -150,6 +171,9 @@ func (c *Call) awaitTurn(ctx context.Context) error {
 	}
 	opens, gap := c.schedule(sc)
 	began, waitedBefore, inTime := clock.Now(), c.waited, false
+	if sc.controller.state == capped && !c.closed(sc) { // an answer will free a slot before the cap climbs
+		opens = min(opens, began.Add(gap))
+	}
 	turnAt := max(opens, began).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
 	latest, overloadedAt := c.deadlines(ctx, 2*max(sc.controller.answerTime, sc.controller.refusalTime), began)
 	switch {

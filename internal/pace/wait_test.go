@@ -152,7 +152,7 @@ func TestHowLongARetryWaitsForTheBudget(t *testing.T) {
 		"less what it has waited": {func(_ client, c *Call) { c.waited = time.Second }, time.Hour, time.Second},
 		"half its deadline":       {func(client, *Call) {}, time.Second, 500 * ms},
 		"its MaxWait":             {func(_ client, c *Call) { c.MaxWait = time.Second }, time.Hour, time.Second},
-		"with no end of retries":  {func(_ client, c *Call) { c.Patience = clock.Forever }, time.Hour, 30 * time.Minute},
+		"with no end of retries":  {func(_ client, c *Call) { c.MaxBackoff = clock.Forever }, time.Hour, 30 * time.Minute},
 		"a 503 in an outage":      {func(_ client, c *Call) { c.last = Busy }, time.Hour, 2 * time.Second},
 		"a failure while serving": {func(p client, _ *Call) { p.try(get("/b"), served) }, time.Hour, 2 * time.Second},
 	} {
@@ -395,78 +395,6 @@ func TestScopeThatIsServedOrNotSlowedIsNotClosed(t *testing.T) {
 	})
 }
 
-func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		early, elsewhere := p.wave("/a", 1)[0], p.wave("/b", 1)[0]
-		p.limit("/a", throttled)
-		p.try(get("/a"), served)
-		p.try(get("/a"), served)
-		k := &p.scope(get("/a"), limits).controller
-		accepted := k.meter.accepted()
-		equal(t, "another route", elsewhere.Leave(), true)
-		equal(t, "it counts as sent", elsewhere.ticket.sent, clock.Now())
-		equal(t, "leaves", early.Leave(), false)
-		early.Done(&Outcome{})
-		equal(t, "in flight", early.shard.inFlight.Load(), 1)
-		equal(t, "accepted", k.meter.accepted(), accepted-1)
-		equal(t, "attempts that it has used", early.attempts, 0)
-	})
-}
-
-func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		forced := get("/a")
-		equal(t, "error", p.admit(within(t, ms), forced), nil)
-		calls := p.wave("/a", 2)
-		p.refuseFor("/a", time.Second, throttled)
-		equal(t, "while refusals last", calls[0].Leave(), false)
-		equal(t, "one that cannot wait", forced.Leave(), true)
-		p.try(get("/a"), served)
-		time.Sleep(longestProbe)
-		equal(t, "once a turn is free", calls[1].Leave(), true)
-	})
-}
-
-func TestLeaveLetsAttemptsGoTogetherUnlessThereIsARate(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		early := p.wave("/a", 1)[0]
-		p.try(get("/a"), throttled)
-		time.Sleep(time.Second)
-		equal(t, "not slowed", early.Leave(), true)
-	})
-	withClient(t, func(t *testing.T, p client) {
-		wave := p.wave("/a", 25)
-		p.answer(throttled, wave[5:]...)
-		time.Sleep(time.Second)
-		p.answer(served, wave[:5]...)
-		calls := p.wave("/a", 2)
-		time.Sleep(time.Second)
-		equal(t, "under a cap", calls[0].Leave() && calls[1].Leave(), true)
-	})
-}
-
-func TestLeaveSendsBackDuringAHoldUnlessThatIsTooLong(t *testing.T) {
-	for hold, want := range map[time.Duration]bool{time.Minute: false, time.Hour: true} {
-		withClient(t, func(t *testing.T, p client) {
-			c := p.wave("/a", 1)[0]
-			p.try(get("/a"), left(0, hold))
-			time.Sleep(time.Second)
-			equal(t, "leaves", c.Leave(), want)
-		})
-	}
-}
-
-func TestLeaveLetsAProbeGoThatNoRefusalHasOvertaken(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		p.refuseFor("/a", time.Second, throttled)
-		probe := p.wave("/a", 1)[0]
-		time.Sleep(time.Second)
-		equal(t, "leaves", probe.Leave(), true)
-	})
-}
-
 func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
 	for name, tc := range map[string]struct{ backoff, delay, want time.Duration }{
 		"a window":            {time.Second, 0, longestWindow},
@@ -476,7 +404,7 @@ func TestHowLongRefusalsLastBeforeRetriesEnd(t *testing.T) {
 	} {
 		withClient(t, func(t *testing.T, p client) {
 			began, c := time.Now(), get("/a")
-			c.Patience = tc.backoff
+			c.MaxBackoff = tc.backoff
 			for time.Since(began) < time.Hour && p.admit(t.Context(), c) == nil {
 				p.answer(throttled, c)
 				c.lastDelay = tc.delay
@@ -576,16 +504,6 @@ func TestRetryPaysTheBudgetIfIts503ProvesAnOutageWhileItWaitsForATurn(t *testing
 	}
 }
 
-func TestLeaveLetsARetryGoThatCouldNotWait(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		c := get("/a").after(Throttled)
-		equal(t, "error", p.admit(within(t, ms), c), nil)
-		p.refuseFor("/a", time.Second, throttled)
-		equal(t, "leaves", c.Leave(), true)
-	})
-}
-
 func TestNearDeadlineDoesNotEndAPaceOnWeakEvidence(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.try(get("/a"), served)
@@ -666,12 +584,5 @@ func TestCallThatWaitsForRoomKeepsItsPlaceWhileRefusalsLast(t *testing.T) {
 		p.start(t.Context(), get("/a"))
 		p.answer(Outcome{}, p.wave("/b", 1)...) // it looks again, with another behind it
 		starved.want(t, "call", longestProbe/2, nil)
-	})
-}
-
-func TestLeaveLetsAnAttemptGoInTheTurnThatItWasGiven(t *testing.T) {
-	withClient(t, func(t *testing.T, p client) {
-		p.limit("/a", throttled)
-		equal(t, "leaves", p.wave("/a", 1)[0].Leave(), true)
 	})
 }
