@@ -47,7 +47,7 @@ func (c *call) admit(ctx context.Context) error {
 	if c.OnWait != nil {
 		defer c.reportWait(ctx, clock.Now())
 	}
-	if c.Limiter == nil && c.MaxInFlight <= 0 && c.fetch == nil {
+	if c.Limiter == nil && c.MaxInFlight <= 0 && (c.fetch == nil || c.fetch.gate == nil) {
 		return c.retrier.pace.admit(ctx, c.retrier.startBy())
 	}
 	return c.passLimits(ctx, &c.retrier.pace)
@@ -82,7 +82,7 @@ func (c *call) passLimits(ctx context.Context, pace *pacing) error {
 		if err := c.awaitLimits(ctx, limiters, request); err != nil {
 			return err
 		}
-		if pace.leave() {
+		if pace.resume() {
 			return limiters.Charge(ctx, request)
 		}
 		c.pass.giveBack() // the pace changed meanwhile, so it queues again

@@ -37,7 +37,7 @@ type Pacer struct {
 
 // A pacing is one call's dealings with a Pacer, and with the counts behind [Stats]. The
 // zero value does nothing. For each attempt the loop calls admit, then standAside and
-// leave around the user's limiters, and then report or abandon.
+// resume around the user's limiters, and then report or abandon.
 type pacing struct {
 	pacer  *pace.Pacer
 	call   pace.Call
@@ -85,8 +85,8 @@ func (p *pacing) standAside() {
 	}
 }
 
-// leave reports whether the attempt that stood aside may still go. If not, the loop goes back to admit.
-func (p *pacing) leave() bool { return p.pacer == nil || p.call.Leave() }
+// resume reports whether the attempt that stood aside may still go. If not, the loop goes back to admit.
+func (p *pacing) resume() bool { return p.pacer == nil || p.call.Resume() }
 
 // report tells the Pacer how the attempt went. The Pacer may know better than the
 // response how long to wait, so it can change v.wait.

@@ -1,8 +1,10 @@
 package retry_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -52,4 +54,23 @@ func TestServersLimitIsFoundBehindOneThatIsTooGenerous(t *testing.T) {
 			})
 		}
 	}
+}
+
+// A slowLimiter admits everything after a round trip, as one in Redis may.
+type slowLimiter struct{ waits atomic.Int64 }
+
+func (l *slowLimiter) Wait(context.Context) error {
+	l.waits.Add(1)
+	time.Sleep(time.Millisecond)
+	return nil
+}
+
+func TestQueueForACapPaysTheLimiterAboutOnceForEachAttempt(t *testing.T) {
+	paceRun(t, "five slots", func(t *testing.T) {
+		api, limiter := caseSlots(1), new(slowLimiter)
+		got := pacePool(200, 400, paceItems(t, paceVia(&retry.Transport{Transport: api, Limiter: limiter})))
+		if waits := int(limiter.waits.Load()); got.lost() > 0 || waits > len(api.sent)*21/20 {
+			t.Errorf("%v, with %d waits for %d attempts", got, waits, len(api.sent))
+		}
+	})
 }

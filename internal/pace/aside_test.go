@@ -28,10 +28,9 @@ func TestAttemptThatStandsAsideIsNotInFlight(t *testing.T) {
 				p.limit("/a", throttled)
 			}
 			c := p.aside("/a")
-			equal(t, "needs Done", c.Admitted(), false)
 			equal(t, "in flight", c.shard.inFlight.Load(), 0)
 			time.Sleep(ms)
-			equal(t, "leaves", c.Leave(), true)
+			equal(t, "leaves", c.Resume(), true)
 			equal(t, "in flight once it has left", c.shard.inFlight.Load(), 1)
 			equal(t, "sent", c.ticket.sent, clock.Now())
 			if watched {
@@ -41,20 +40,20 @@ func TestAttemptThatStandsAsideIsNotInFlight(t *testing.T) {
 	}
 }
 
-func TestLeaveSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
+func TestResumeSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		early, elsewhere := p.aside("/a"), p.aside("/b")
 		p.limit("/a", throttled)
 		p.try(get("/a"), served)
 		p.try(get("/a"), served)
-		equal(t, "another route", elsewhere.Leave(), true)
-		equal(t, "leaves", early.Leave(), false)
+		equal(t, "another route", elsewhere.Resume(), true)
+		equal(t, "leaves", early.Resume(), false)
 		equal(t, "in flight", early.shard.inFlight.Load(), 1)
 		equal(t, "attempts that it has used", early.attempts, 0)
 	})
 }
 
-func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
+func TestResumeSendsBackWhatARefusalHasOvertaken(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		forced := get("/a")
@@ -62,11 +61,11 @@ func TestLeaveSendsBackWhatARefusalHasOvertaken(t *testing.T) {
 		forced.StandAside()
 		first, second := p.aside("/a"), p.aside("/a")
 		p.refuseFor("/a", time.Second, throttled)
-		equal(t, "while refusals last", first.Leave(), false)
-		equal(t, "one that cannot wait", forced.Leave() && forced.ticket.forced, true)
+		equal(t, "while refusals last", first.Resume(), false)
+		equal(t, "one that cannot wait", forced.Resume() && forced.ticket.forced, true)
 		p.try(get("/a"), served)
 		time.Sleep(longestProbe)
-		equal(t, "once a turn is free", second.Leave(), true)
+		equal(t, "once a turn is free", second.Resume(), true)
 	})
 }
 
@@ -77,66 +76,94 @@ func TestRetryThatIsSentBackPaysTheBudgetOnce(t *testing.T) {
 		p.send(retry)
 		retry.StandAside()
 		p.limit("/a", throttled)
-		equal(t, "leaves", retry.Leave(), false)
+		equal(t, "leaves", retry.Resume(), false)
 		spent := p.scope(retry, faults).health.spent
 		p.send(retry)
 		equal(t, "spent", p.scope(get("/a"), faults).health.spent, spent)
 	})
 }
 
-func TestLeaveKeepsToACap(t *testing.T) {
+func TestResumeKeepsToACapThatWasLearnedMeanwhile(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
-		kept := p.capAt("/a", 2)
-		time.Sleep(roundTrips * ms)
-		p.answer(served, kept...)
-		first, second, third := p.aside("/a"), p.aside("/a"), p.aside("/a")
-		equal(t, "those that fit", first.Leave() && second.Leave(), true)
-		equal(t, "one too many", third.Leave(), false)
+		early := p.aside("/a")
+		p.capAt("/a", 2)
+		equal(t, "leaves", early.Resume(), false)
+		equal(t, "needs Done", early.Admitted(), false)
 	})
 }
 
-func TestLeaveKeepsToAnAllowance(t *testing.T) {
+func TestAttemptThatStandsAsideKeepsItsPlaceUntilItEnds(t *testing.T) {
+	for name, end := range map[string]func(*Call){
+		"cancelled": func(c *Call) { c.Done(&Outcome{}) },
+		"answered":  func(c *Call) { c.Resume(); c.Done(&served) },
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.try(get("/a"), left(1, time.Minute))
+			last, next := p.aside("/a"), p.start(t.Context(), get("/a"))
+			equal(t, name+": the next is admitted meanwhile", next.ended(), false)
+			end(last)
+			equal(t, name+": and afterwards", next.ended(), true)
+			equal(t, name+": in flight", last.shard.inFlight.Load(), 1)
+		})
+	}
+}
+
+func TestPlaceIsGivenUpEvenIfItsScopeIsForgottenMeanwhile(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
-		p.try(get("/a"), left(1, time.Minute))
+		p.limit("/a", throttled)
+		c := p.wave("/a", 1)[0]
+		sc := c.ticket.scope
+		time.Sleep(2 * forgetAfter)
+		p.try(get("/b"), served)
+		c.StandAside()
+		equal(t, "leaves", c.Resume(), true)
+		equal(t, "places kept", sc.aside, 0)
+	})
+}
+
+func TestResumeKeepsToAnAllowance(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		p.try(get("/a"), left(9, time.Minute))
 		first, second := p.aside("/a"), p.aside("/a")
-		equal(t, "the last that is allowed", first.Leave(), true)
-		equal(t, "one too many", second.Leave(), false)
+		p.try(get("/a"), left(1, time.Minute))
+		equal(t, "the last that is allowed", first.Resume(), true)
+		equal(t, "one too many", second.Resume(), false)
 	})
 }
 
-func TestLeaveSendsBackDuringAHoldUnlessThatIsTooLong(t *testing.T) {
+func TestResumeSendsBackDuringAHoldUnlessThatIsTooLong(t *testing.T) {
 	for hold, want := range map[time.Duration]bool{time.Minute: false, time.Hour: true} {
 		withClient(t, func(t *testing.T, p client) {
 			c := p.aside("/a")
 			p.try(get("/a"), left(0, hold))
 			time.Sleep(time.Second)
-			equal(t, "leaves", c.Leave(), want)
+			equal(t, "leaves", c.Resume(), want)
 		})
 	}
 }
 
-func TestLeaveLetsAProbeGoThatNoRefusalHasOvertaken(t *testing.T) {
+func TestResumeLetsAProbeGoThatNoRefusalHasOvertaken(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		p.refuseFor("/a", time.Second, throttled)
-		equal(t, "leaves", p.aside("/a").Leave(), true)
+		equal(t, "leaves", p.aside("/a").Resume(), true)
 	})
 }
 
-func TestLeaveLetsARetryGoThatCouldNotWait(t *testing.T) {
+func TestResumeLetsARetryGoThatCouldNotWait(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
 		c := get("/a").after(Throttled)
 		equal(t, "error", p.admit(within(t, ms), c), nil)
 		c.StandAside()
 		p.refuseFor("/a", time.Second, throttled)
-		equal(t, "leaves", c.Leave(), true)
+		equal(t, "leaves", c.Resume(), true)
 	})
 }
 
-func TestLeaveLetsAnAttemptGoInTheTurnThatItWasGiven(t *testing.T) {
+func TestResumeLetsAnAttemptGoInTheTurnThatItWasGiven(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		p.limit("/a", throttled)
-		equal(t, "leaves", p.aside("/a").Leave(), true)
+		equal(t, "leaves", p.aside("/a").Resume(), true)
 	})
 }

@@ -98,10 +98,11 @@ func (c *controller) gap() time.Duration {
 	return clock.Seconds(1 / c.level())
 }
 
-// opens returns the earliest instant for the next attempt, unless an event comes first.
-func (c *controller) opens() clock.Instant {
+// opens returns the earliest instant for the next attempt, unless an event comes first. taken
+// is how much of a cap is in use.
+func (c *controller) opens(taken float64) clock.Instant {
 	if c.state == capped { // the inverse of level
-		return c.lastRefused.Add(clock.Seconds(c.calm * math.Cbrt(max(0, c.meter.inFlight+1-c.base))))
+		return c.lastRefused.Add(clock.Seconds(c.calm * math.Cbrt(taken+1-c.base)))
 	}
 	return max(c.next, c.heldUntil)
 }
@@ -109,11 +110,11 @@ func (c *controller) opens() clock.Instant {
 // scheduled gives an attempt the next place in the pace. waited is whether it had to wait for that.
 func (c *controller) scheduled(waited bool, now clock.Instant) {
 	idle := now.Sub(max(c.lastSent, c.lastRefused))
-	if c.refusingSince != 0 { // the callers may only have been backing off
+	if c.refusingSince != 0 { // the callers may only have been backing off, or waiting out the delay with jitter
 		idle -= 2 * max(c.delay, longestProbe)
 	}
-	// Turns that nobody wanted count as taken and accepted, even when free. Otherwise the pause
-	// between two batches would pass for a low limit. Half a turn or less is only jitter.
+	// Turns that nobody wanted count as taken and accepted, in the free state too. Otherwise the
+	// pause between two batches would pass for a low limit. Half a turn or less is only jitter.
 	if unused := c.base*idle.Seconds() - 1; !waited && unused > 0.5 && c.state != capped {
 		c.meter.served, c.climbed = c.meter.served+unused, c.climbed+unused
 	}
@@ -199,7 +200,7 @@ func (c *controller) accepted(t ticket, now clock.Instant) {
 		c.letGo()
 	} else if outage := !c.throttles && now.Sub(c.meter.last().from) > busyGrace; outage || c.meter.incident(now) {
 		c.ramp()
-	} else if c.state == blocked { // it was no probe, but it serves as one
+	} else if c.state == blocked { // an attempt that jumped the queue has shown what a probe would have
 		c.state, c.next = paced, now
 	}
 }
@@ -220,8 +221,7 @@ func (c *controller) refused(t ticket, kind Kind, delay time.Duration, now clock
 	if c.state == free && c.evidence.excess >= trials[kind].byChance {
 		c.state, c.slowedAt, c.evidence.credit = capped, now, trials[kind].credit
 	}
-	// Each refusal of a wave lowers the cap, so it is also held against the cap that it left under.
-	if c.state == capped && c.meter.inFlight < min(c.base, t.base) {
+	if c.state == capped && c.meter.inFlight < t.base { // not c.base, which each refusal of a wave sets anew
 		c.misses++
 	}
 	if c.state == capped && c.meter.inFlight > 0 && c.capExplains() { // those that are still in flight filled the server
@@ -251,6 +251,9 @@ func (c *controller) pause(slowed bool, now clock.Instant) {
 	if c.shut() {
 		c.state, gap = blocked, max(gap, min(pauseGaps*blockedFor, math.Sqrt(probeCost*blockedFor/c.base)))
 	}
+	if !c.throttles && !c.reopened { // these 503s have only busyGrace in which to prove a limit
+		gap = min(gap, probeShare*busyGrace.Seconds())
+	}
 	c.next = now.Add(min(clock.Seconds(gap), longestProbe))
 	if c.delay == 0 || !c.throttles {
 		return
@@ -262,7 +265,7 @@ func (c *controller) pause(slowed bool, now clock.Instant) {
 	} else if c.state == blocked && now.Sub(c.toldAt) > rounding {
 		c.heldUntil = min(c.toldUntil, end)
 	}
-	// A probe goes when the server said, but not ever so often: at a limiter that counts
+	// A probe goes when the server said, but less often as that keeps proving wrong: at a limiter that counts
 	// refusals, a few clients that each came back on time would keep it shut.
 	c.next = min(c.next, max(c.toldUntil, now.Add(clock.Seconds(2*probeShare*blockedFor))))
 }

@@ -27,7 +27,7 @@ func newRig(kind Kind) *rig {
 func (r *rig) sleep(d time.Duration) { r.now = r.now.Add(d) }
 
 // wait returns how long the next attempt has to wait.
-func (r *rig) wait() time.Duration { return max(0, r.opens().Sub(r.now)) }
+func (r *rig) wait() time.Duration { return max(0, r.opens(r.meter.inFlight).Sub(r.now)) }
 
 // send sends an attempt now, without asking.
 func (r *rig) send() ticket {
@@ -300,7 +300,7 @@ func TestPaceEndsOnceTheLimitIsGoneAndNobodyWaits(t *testing.T) {
 func TestOnlyALateTimerIsMadeUpFor(t *testing.T) {
 	for late, madeUp := range map[time.Duration]time.Duration{ms: ms, 500 * ms: timerSlack} {
 		r := settled(Throttled)
-		r.now = r.opens().Add(late)
+		r.now = r.opens(r.meter.inFlight).Add(late)
 		r.scheduled(true, r.now)
 		equal(t, "made up", r.gap()-r.wait(), madeUp)
 	}
@@ -397,7 +397,8 @@ func TestProbesSpreadOutButLessAtAFastServer(t *testing.T) {
 func TestProbeGoesWhenTheServerSaidItWouldAccept(t *testing.T) {
 	for kind, believed := range map[Kind]bool{Throttled: true, Busy: false} {
 		r := limited(kind, 1)
-		r.refuseFor(time.Second)
+		r.serveTurns(leastSample)
+		r.refuseFor(3 * time.Second)
 		r.delay = time.Second
 		r.refuse(r.turn())
 		equal(t, "waits just that long", r.wait() <= 2*time.Second, believed)
@@ -415,7 +416,7 @@ func TestProbesGrowSparseWhateverShortDelayIsAskedFor(t *testing.T) {
 // held returns a rig whose server has been saying for five seconds that it will accept at(70).
 func held() *rig {
 	r := limited(Throttled, 10)
-	for r.opens() < at(15) {
+	for r.opens(r.meter.inFlight) < at(15) {
 		probe := r.turn()
 		r.delay = at(70).Sub(r.now) - r.refusesIn
 		r.refuse(probe)
@@ -425,12 +426,12 @@ func held() *rig {
 
 func TestDelayHoldsOthersOnceItsEndHasBeenNamedAgainLater(t *testing.T) {
 	r := held()
-	equal(t, "opens", r.opens(), at(70))
+	equal(t, "opens", r.opens(r.meter.inFlight), at(70))
 	equal(t, "probes went on for longer than rounding explains", r.now > at(10).Add(rounding), true)
 	for _, tc := range []struct{ named, want float64 }{{70.5, 70}, {69.5, 69.5}} {
 		r.delay = at(tc.named).Sub(r.now)
 		r.refuse(r.burst(1)...)
-		equal(t, "opens", r.opens().Sub(at(tc.want)).Round(10*ms), 0)
+		equal(t, "opens", r.opens(r.meter.inFlight).Sub(at(tc.want)).Round(10*ms), 0)
 	}
 	r.serve(r.burst(1)...)
 	equal(t, "a success ends the hold", r.wait() <= longestProbe, true)
@@ -648,7 +649,7 @@ func TestAnyEventsGiveAFinitePositiveGap(t *testing.T) {
 				}
 				flying = append(flying[:i], flying[i+1:]...)
 			}
-			sane := r.level() > 0 && r.level() < math.Inf(1) && r.gap() >= 0 && r.gap() < clock.Forever && r.opens() < clock.Never
+			sane := r.level() > 0 && r.level() < math.Inf(1) && r.gap() >= 0 && r.gap() < clock.Forever && r.opens(r.meter.inFlight) < clock.Never
 			if r.state != free && !sane {
 				t.Fatalf("seed %d, step %d: level %v, gap %v in %+v", seed, step, r.level(), r.gap(), r.controller)
 			}
@@ -770,7 +771,7 @@ func TestServerThatWasShutIsSentMoreOnlyAsItAcceptsMore(t *testing.T) {
 	r.serveTurns(2)
 	about(t, "two more take about a round trip", r.now.Sub(began), r.refusesIn)
 	r.serveTurns(2000)
-	near(t, "wait once it has accepted many", r.turn().sent.Sub(r.opens()).Abs(), r.gap())
+	near(t, "wait once it has accepted many", r.turn().sent.Sub(r.opens(r.meter.inFlight)).Abs(), r.gap())
 }
 
 func TestAbandonedAttemptsSlowAReopeningToARoundTripAtWorst(t *testing.T) {
@@ -864,5 +865,33 @@ func TestPauseAfterARefusalCountsAsUnusedOnceNobodyCanBeBackingOff(t *testing.T)
 		r.sleep(tc.pause)
 		r.turn()
 		equal(t, fmt.Sprint(tc), r.meter.served > served, tc.unused)
+	}
+}
+
+func TestCapIsNotTakenForARateWhenItGivesWay(t *testing.T) {
+	r, five := full()
+	r.base, r.servesIn = 1e6, 2*ms
+	r.serve(five[0])
+	near(t, "rate", r.base, r.meter.rate(r.refusalTime))
+}
+
+func TestLongDelayDoesNotHurryTheProbes(t *testing.T) {
+	wait := func(delay time.Duration) time.Duration {
+		r := limited(Throttled, 1)
+		r.refuseFor(time.Second)
+		r.delay = delay
+		r.refuse(r.turn())
+		return r.wait()
+	}
+	equal(t, "wait", wait(time.Hour), wait(0))
+}
+
+func TestNew503sAreProbedOftenWithinTheirGrace(t *testing.T) {
+	for name, tc := range map[string]struct {
+		r     *rig
+		often bool
+	}{"new 503s": {limited(Busy, 10), true}, "503s that have ended before": {settled(Busy), false}, "429s": {limited(Throttled, 10), false}} {
+		tc.r.refuseFor(busyGrace)
+		equal(t, name, tc.r.wait() < busyGrace/5, tc.often)
 	}
 }

@@ -187,3 +187,5 @@ func TestRunOfRefusalsIsOneEventUnlessOf503sOnTrial(t *testing.T) {
 		equal(t, name, tc.credit-e.credit, tc.cost)
 	}
 }
+
+func TestNoAttemptsMakeAShareOfZero(t *testing.T) { equal(t, "share", new(evidence).share(), 0) }

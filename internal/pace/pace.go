@@ -8,8 +8,8 @@
 //   - countdown.go: what the server says is left
 //   - health.go: how many retries a failing service gets
 //
-// scope.go keeps those for each service, wait.go makes calls wait for them, and this
-// file passes them each attempt's outcome.
+// scope.go keeps those for each service, wait.go makes calls wait for them, aside.go lets
+// the user's limits follow, and this file passes them each attempt's outcome.
 package pace
 
 import (
@@ -52,7 +52,7 @@ type Advice struct {
 }
 
 // A Call is one piece of work across its attempts. For each attempt the caller calls
-// AdmitAtOnce and if need be Admit, then StandAside and Leave around any wait of its
+// AdmitAtOnce and if need be Admit, then StandAside and Resume around any wait of its
 // own, and then Done.
 type Call struct {
 	Host, Key string        // name the service; no scope binds another service
@@ -69,13 +69,13 @@ type Call struct {
 	shard   *shard
 	values  *trait.Values // see the method traits
 	ticket  ticket        // zero unless an attempt is under way
-	aside   ticket        // of the attempt that last stood aside
 }
 
 type progress struct {
 	attempts          int  // that have ended
 	last              Kind // of the latest
 	lastSent          clock.Instant
+	joinedAt          clock.Instant // when it was refused, although free, by a service that was serving others
 	lastDelay, waited time.Duration // that it was asked to wait; and in queues, in all
 }
 
@@ -83,7 +83,8 @@ type progress struct {
 type ticket struct {
 	sent   clock.Instant
 	scope  *scope  // in which it had a turn or jumped the queue, or nil
-	base   float64 // the rate or cap that it was held to, before any climb; zero if none
+	base   float64 // that scope's controller.base when it left, or zero if nothing was being held back
+	aside  bool    // it is between StandAside and Resume
 	forced bool    // it could not wait for its turn
 }
 
@@ -133,6 +134,12 @@ func (p *Pacer) AdmitAtOnce(c *Call) bool {
 // Done records how the admitted attempt ended.
 func (c *Call) Done(o *Outcome) (advice Advice) {
 	s, t := c.shard, c.ticket
+	if t.aside { // it was never sent
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		c.withdraw()
+		return advice
+	}
 	if o.Kind == Served {
 		s.countServed(c)
 	}

@@ -162,7 +162,7 @@ func TestHealthyServiceTakesNoLock(t *testing.T) {
 		defer c.shard.mu.Unlock()
 		c.StandAside()
 		time.Sleep(time.Second)
-		equal(t, "leaves", c.Leave(), true)
+		equal(t, "leaves", c.Resume(), true)
 		equal(t, "it counts as sent", c.ticket.sent, clock.Now())
 		p.answer(served, c)
 		equal(t, "admitted at once", p.AdmitAtOnce(c), true)
@@ -424,7 +424,7 @@ func (p client) callAtRandom(random *rand.Rand, seed uint64) {
 	for attempt := 0; attempt < 3 && p.admit(ctx, c) == nil; attempt++ {
 		c.StandAside()
 		time.Sleep(span() / 10)
-		if c.Leave() {
+		if c.Resume() {
 			time.Sleep(span() / 10)
 			outcomes := []Outcome{served, throttled, served, busy, failed, {}, {Kind: Throttled, Delay: span()}, left(float64(random.IntN(5)), span())}
 			c.Done(&outcomes[random.Uint64N(2+seed%7)])
@@ -438,7 +438,7 @@ func TestRetryThatWorksIsRefunded(t *testing.T) {
 			p.send(c)
 			p.spendBudget("/a")
 			c.StandAside()
-			c.Leave()
+			c.Resume()
 			p.answer(served, c)
 			n = p.scope(c, faults).health.retries()
 		})

@@ -29,6 +29,7 @@ type scope struct {
 	label   string
 	limit   float64 // the size of the allowance that its answers announce, or zero
 	waiters *queue.Queue
+	aside   float64 // attempts that have had their turn, and are waiting for the user's limits
 
 	controller controller
 	countdown  countdown
@@ -36,7 +37,7 @@ type scope struct {
 
 	servedAt    clock.Instant // as in shard, for the scope's whole service
 	answeredAt  clock.Instant // when the latest such answer came
-	inheritedAt clock.Instant // see inherit
+	inheritedAt clock.Instant // attempts that were sent until then are in the counts that it inherited
 	troubledAt  clock.Instant // the latest trouble, or the end of a hold
 	backlogEnd  clock.Instant // when all that has arrived would have gone, had it all waited
 }
@@ -92,7 +93,8 @@ func (s *shard) release(c *Call, served bool, now clock.Instant) {
 		if served && sc.service == c.service {
 			sc.servedAt, sc.answeredAt = max(sc.servedAt, c.ticket.sent), now
 		}
-		// A scope counts the attempts that it bound or inherited. Some of those may have ended unseen.
+		// A scope counts the attempts that it bound or inherited. One that left just as it inherited
+		// may pass for neither, so its count is also held to the shard's.
 		if m := &sc.controller.meter; c.ticket.scope == sc || c.ticket.sent <= sc.inheritedAt || m.inFlight > inFlight {
 			m.inFlight = max(0, min(m.inFlight-1, inFlight))
 		}
@@ -114,8 +116,12 @@ func (sc *scope) idle(now clock.Instant) bool {
 }
 
 // opens returns when the scope's next attempt may go.
-func (sc *scope) opens() clock.Instant {
-	return max(sc.controller.opens(), sc.countdown.opens(sc.controller.meter.inFlight))
+func (sc *scope) opens() clock.Instant { return sc.opensFor(sc.aside) }
+
+// opensFor is opens, if room is kept for this many attempts beside those in flight.
+func (sc *scope) opensFor(kept float64) clock.Instant {
+	taken := sc.controller.meter.inFlight + kept
+	return max(sc.controller.opens(taken), sc.countdown.opens(taken))
 }
 
 // heldUntil returns the end of a pause that the server has credibly asked for.
@@ -195,9 +201,9 @@ func (c *Call) learner(about concern, trouble bool, limit float64, now clock.Ins
 	wasBound, wasOpen := c.binding(about) == sc, p.Open()
 	if trouble {
 		sc.troubledAt = max(sc.troubledAt, now)
-		// Earlier calls may have given up, and left a spell open although others were served since.
-		if !wasBound && k.refusingSince != 0 && sc.servedAt > k.refusingSince && sc.waiters.Len() == 0 {
-			k.refusingSince = now
+		// The scope's refusals may be those of calls that gave up long ago. They must not use up this one's patience.
+		if !wasBound && sc.servedAt > k.refusingSince {
+			c.joinedAt = now
 		}
 		if culprit := p.Troubled(c.traits(), c.attempts > 0); culprit != 0 {
 			k.letGo()

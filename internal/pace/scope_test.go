@@ -286,6 +286,7 @@ func TestNewScopeCountsWhatWasInFlightUntilItEnds(t *testing.T) {
 		equal(t, "after another route's", k.meter.inFlight, 4)
 		p.answer(served, earlier[0])
 		equal(t, "after an earlier one", k.meter.inFlight, 3)
+		earlier[1].ticket.sent = clock.Now() // as if it had left just as the scope was made
 		p.answer(served, earlier[1], earlier[2], others[1])
 		equal(t, "after all but its own", k.meter.inFlight, 1)
 		p.answer(served, own...)

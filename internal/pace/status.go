@@ -57,7 +57,7 @@ func (sc *scope) status(now clock.Instant) Status {
 			status.Reason, status.MaxInFlight = "concurrency", int(c.level())
 		}
 	case c.shut():
-		status.Reason, status.Until = "refused", until(c.opens())
+		status.Reason, status.Until = "refused", until(c.opens(0))
 	default:
 		status.Reason, status.Rate = "rate", c.level()
 	}

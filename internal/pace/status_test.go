@@ -50,10 +50,14 @@ func TestScopeThatHoldsNothingHasNoStatus(t *testing.T) {
 	})
 	withClient(t, func(t *testing.T, p client) {
 		kept := p.capAt("/a", 5)
-		time.Sleep(time.Second)
+		time.Sleep(30 * ms)
 		p.answer(served, kept...)
 		p.wave("/a", 1)
 		equal(t, "a cap that has climbed far above the load", p.reasons(), "")
+		for p.start(t.Context(), get("/a")).ended() {
+			continue
+		}
+		equal(t, "once the load has caught up", p.reasons(), "[/a: concurrency]")
 	})
 }
 

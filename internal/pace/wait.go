@@ -47,38 +47,6 @@ func (c *Call) depart(sc *scope) {
 	}
 }
 
-// StandAside is for an admitted attempt that is about to wait in another queue. Until Leave
-// it is not in flight, so it fills no cap, uses no allowance, and needs no Done.
-func (c *Call) StandAside() {
-	if c.shard.watched.Load() {
-		c.shard.mu.Lock()
-		defer c.shard.mu.Unlock()
-		c.shard.release(c, false, clock.Now())
-	} else {
-		c.shard.inFlight.Add(-1)
-	}
-	c.aside, c.ticket = c.ticket, ticket{}
-}
-
-// Leave admits again the attempt that stood aside, and reports true, if its turn still
-// holds. It does not if others have taken the room, or if a refusal has changed the pace
-// since. The caller then starts over with Admit.
-func (c *Call) Leave() bool {
-	var sc *scope
-	if c.shard.watched.Load() {
-		c.shard.mu.Lock()
-		defer c.shard.mu.Unlock()
-		sc = c.binding(limits)
-	}
-	if sc != nil && !c.aside.forced && !sc.controller.keepsTurn(c.aside) && sc.opens() > clock.Now() && !c.closed(sc) {
-		c.last = Unknown // a retry has paid the budget already
-		return false
-	}
-	c.ticket.forced = c.aside.forced
-	c.depart(sc)
-	return true
-}
-
 // queue waits until the call is first in its scope and opens has come, and reports whether
 // that was before until and the end of ctx. The call may change scopes meanwhile, so it
 // also returns the last one, or nil if none binds the call any more.
@@ -135,7 +103,7 @@ func (c *Call) awaitBudget(ctx context.Context) error {
 func (c *Call) closed(sc *scope) bool {
 	k := &sc.controller
 	unpaced := clock.Seconds(float64(c.Retries) * max(c.MaxBackoff, min(c.lastDelay, c.MaxHold)).Seconds())
-	refusedTooLong := k.refusingSince != 0 && k.lastRefused.Sub(k.refusingSince) > max(k.patience(), unpaced)
+	refusedTooLong := k.refusingSince != 0 && k.lastRefused.Sub(max(k.refusingSince, c.joinedAt)) > max(k.patience(), unpaced)
 	return k.state != free && refusedTooLong || sc.heldUntil().Sub(clock.Now()) > c.MaxHold
 }
 
@@ -177,7 +145,7 @@ func (c *Call) awaitTurn(ctx context.Context) error {
 	turnAt := max(opens, began).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
 	latest, overloadedAt := c.deadlines(ctx, 2*max(sc.controller.answerTime, sc.controller.refusalTime), began)
 	switch {
-	case turnAt > overloadedAt:
+	case turnAt > overloadedAt: // it is turned away below
 	case max(turnAt, sc.backlogEnd) > latest:
 		// Calls that jump the queue use up what the server has, so a turn would gain the next
 		// call nothing. backlogEnd grows as if they had queued, which makes that one jump too.
@@ -198,7 +166,7 @@ func (c *Call) awaitTurn(ctx context.Context) error {
 	if sc == nil || ctx.Err() != nil {
 		return ctx.Err()
 	}
-	switch k, overloaded := &sc.controller, max(turnAt-1, clock.Now()) >= overloadedAt; {
+	switch k, overloaded := &sc.controller, turnAt > overloadedAt || clock.Now() >= overloadedAt; {
 	case c.attempts > 0 && c.closed(sc):
 		return errors.New("the service refuses every attempt")
 	case inTime:

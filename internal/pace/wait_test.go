@@ -586,3 +586,53 @@ func TestCallThatWaitsForRoomKeepsItsPlaceWhileRefusalsLast(t *testing.T) {
 		starved.want(t, "call", longestProbe/2, nil)
 	})
 }
+
+func TestNewcomerHasItsOwnPatienceIfOthersWereServed(t *testing.T) {
+	for _, othersServed := range []bool{false, true} {
+		withClient(t, func(t *testing.T, p client) {
+			p.limit("/items/0", throttled)
+			p.refuseFor("/items/0", 3*time.Minute, throttled)
+			if othersServed {
+				p.try(get("/other"), served)
+			}
+			newcomer, member := item(1), item(0)
+			p.try(newcomer, throttled)
+			p.try(member, throttled)
+			sc := p.scope(item(0), limits)
+			equal(t, "closed to the newcomer", newcomer.closed(sc), !othersServed)
+			equal(t, "closed to a member", member.closed(sc), true)
+		})
+	}
+}
+
+func TestCallUnderACapExpectsAnAnswerToFreeASlot(t *testing.T) {
+	for _, tc := range []struct {
+		name    string
+		prepare func(*controller)
+		maxWait time.Duration
+		waits   bool
+	}{
+		{"the cap is full", func(*controller) {}, time.Second, true},
+		{"it has too little time", func(*controller) {}, 100 * ms, false},
+		{"the service is closed", func(k *controller) { k.refusingSince = k.lastRefused.Add(-time.Hour) }, time.Second, false},
+	} {
+		withClient(t, func(t *testing.T, p client) {
+			p.capAt("/a", 2)
+			k := &p.scope(get("/a"), limits).controller
+			k.answerTime, k.calm, k.lastSent = time.Second, 60, clock.Now()
+			tc.prepare(k)
+			equal(t, tc.name, !p.start(t.Context(), get("/a").withMaxWait(tc.maxWait)).ended(), tc.waits)
+		})
+	}
+}
+
+func TestCallUnderACapWithRoomNeedsNoTime(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		kept := p.capAt("/a", 2)
+		time.Sleep(time.Second)
+		p.answer(served, kept...)
+		c := get("/a")
+		equal(t, "error", p.admit(within(t, 2100*ms), c), nil)
+		equal(t, "forced", c.ticket.forced, false)
+	})
+}

@@ -141,6 +141,14 @@ func TestRetryInTroubleShowsLittle(t *testing.T) {
 	p.wantBound(stranger, true)
 }
 
+func TestRetriesShowNothingIfNoStrangerWasServed(t *testing.T) {
+	p := troubledItems(t, 3)
+	for range 5 {
+		p.Troubled(item(2), true)
+	}
+	p.wantBound(stranger, true)
+}
+
 func TestSecondTroubleOfANonMemberIsNoSurprise(t *testing.T) {
 	p := troubledItems(t, 3)
 	p.serve(stranger, 99)
