@@ -40,6 +40,16 @@ func TestAttemptThatStandsAsideIsNotInFlight(t *testing.T) {
 	}
 }
 
+func TestInheritedAttemptThatStandsAsideLeavesItsScopesCount(t *testing.T) {
+	withClient(t, func(t *testing.T, p client) {
+		early := p.wave("/a", 1)[0]
+		p.try(get("/a"), throttled)
+		k := &p.scope(get("/a"), limits).controller
+		early.StandAside()
+		equal(t, "in flight", k.meter.inFlight, 0)
+	})
+}
+
 func TestResumeSendsBackWhatWasAdmittedBeforeTheLimitWasKnown(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		early, elsewhere := p.aside("/a"), p.aside("/b")

@@ -139,7 +139,7 @@ func (c *Call) awaitTurn(ctx context.Context) error {
 	}
 	opens, gap := c.schedule(sc)
 	began, waitedBefore, inTime := clock.Now(), c.waited, false
-	if sc.controller.state == capped && !c.closed(sc) { // an answer will free a slot before the cap climbs
+	if sc.controller.state == capped { // an answer will free a slot before the cap climbs
 		opens = min(opens, began.Add(gap))
 	}
 	turnAt := max(opens, began).Add(clock.Seconds(float64(sc.waiters.Len()) * gap.Seconds()))
