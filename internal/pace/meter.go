@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"slices"
 	"time"
 
 	"github.com/retry/retry/internal/clock"
@@ -41,7 +42,14 @@ func (m *meter) accepted() float64 { return m.served + m.inFlight }
 // refused takes in the refusal of an attempt that was sent at the instant sent, and is no longer in flight.
 func (m *meter) refused(sent, now clock.Instant) {
 	if len(m.spells) == 1 || sent > m.last().to {
-		m.spells = append(m.spells[max(0, len(m.spells)-leastSample):], spell{from: sent, to: now, accepted: m.accepted() + 1})
+		m.spells = append(m.spells, spell{from: sent, to: now, accepted: m.accepted() + 1})
+	}
+	if len(m.spells) > leastSample+1 {
+		// Counting begins at least a window ago, however many stray refusals have come since.
+		if now.Sub(m.spells[1].to) > longestWindow {
+			m.spells[0] = m.spells[1]
+		}
+		m.spells = slices.Delete(m.spells, 1, 2)
 	}
 	m.last().accepted--
 	if n := len(m.spells); n > 2 && m.last().accepted <= m.spells[n-2].accepted {

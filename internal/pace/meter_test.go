@@ -142,3 +142,20 @@ func TestLongestSpellOutlivesShorterOnesUntilItIsDropped(t *testing.T) {
 	}
 	equal(t, "afterwards", m.longestSpell(), 0)
 }
+
+func TestStrayRefusalsDoNotHideTheStartOfAWindow(t *testing.T) {
+	m := newMeter()
+	for i := range 50 {
+		m.acceptThenRefuse(12, float64(i+1)/10)
+	}
+	m.acceptThenRefuse(0, 60)
+	near(t, "rate", m.rate(ms), 10)
+}
+
+func TestCountingBeginsNotMuchMoreThanAWindowAgo(t *testing.T) {
+	m := newMeter()
+	for i := range 100 {
+		m.acceptThenRefuse(1, 10*float64(i+1))
+	}
+	equal(t, "start", m.spells[0].to, at(1000-10*leastSample))
+}
