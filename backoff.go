@@ -237,14 +237,14 @@ const leastIndentedDelay = 100 * time.Microsecond
 
 // plainJSONError rewords a type error, which would spell out the struct that is decoded into.
 func plainJSONError(err error) error {
-	var wrong *json.UnmarshalTypeError
-	switch {
-	case !errors.As(err, &wrong):
+	switch wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); {
+	case !ok:
 		return err
 	case wrong.Field == "":
 		return fmt.Errorf("want a JSON object, not %s", wrong.Value)
+	default:
+		return fmt.Errorf("%s: cannot read a JSON %s as %v", wrong.Field, wrong.Value, wrong.Type)
 	}
-	return fmt.Errorf("%s: cannot read a JSON %s as %v", wrong.Field, wrong.Value, wrong.Type)
 }
 
 // parseDelay sets d from raw, unless that is null. A positive number below least is

@@ -62,8 +62,7 @@ func ExampleClient_FetchJSON() {
 	fmt.Println(user.Name, err)
 
 	err = client.FetchJSON(ctx, server.URL+"/users/2", &user) // 404, not retried
-	var status *retry.StatusError
-	if errors.As(err, &status) {
+	if status, ok := errors.AsType[*retry.StatusError](err); ok {
 		fmt.Println(status.StatusCode)
 	}
 	// Output:

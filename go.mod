@@ -1,5 +1,5 @@
 module github.com/retry/retry
 
-go 1.25.0
+go 1.27.0
 
-require golang.org/x/time v0.15.0
+require golang.org/x/time v0.16.0

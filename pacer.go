@@ -266,11 +266,12 @@ func (c *counts) stats(p *Pacer) (s Stats) {
 }
 
 func (s Stats) String() string {
-	text := fmt.Sprintf("%d attempts, %d retries, %d throttled, %d gave up, %d waiting", s.Attempts, s.Retries, s.Throttled, s.GaveUp, s.Waiting)
+	var text strings.Builder
+	fmt.Fprintf(&text, "%d attempts, %d retries, %d throttled, %d gave up, %d waiting", s.Attempts, s.Retries, s.Throttled, s.GaveUp, s.Waiting)
 	for _, p := range s.Paces {
-		text += "; " + p.String()
+		text.WriteString("; " + p.String())
 	}
-	return text
+	return text.String()
 }
 
 // LogValue implements [slog.LogValuer].

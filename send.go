@@ -79,7 +79,7 @@ func (c *call) newAttempt(ctx context.Context) *attempt {
 	// that in order to read a 412, and MaxAttempts must hold for a caller who opts out.
 	oursToRepeat := (method == http.MethodPut || method == http.MethodDelete) && !hasIdempotencyKey(c.req)
 	o := wire.Options{
-		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, ReadOnly: onlyReads(method), Plain: c.plain.Has(c.req.URL),
+		Base: c.base, Repeatable: c.repeatable && !oursToRepeat, PlainRead: onlyReads(method) && c.plain.Has(c.req.URL),
 		Racing: c.hedges(), Timeout: c.AttemptTimeout, Stall: c.stall,
 	}
 	if p := &a.pass; p.holdsPlace() {

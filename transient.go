@@ -250,7 +250,7 @@ func (c *call) decideRetry(ctx context.Context) {
 
 // fillBody gives the verdict's error the start of the latest response's body, if there is one.
 func (c *call) fillBody(wait time.Duration) {
-	if status, ok := neterr.As[*StatusError](c.verdict.err); ok && c.latest.Resp != nil {
+	if status, ok := errors.AsType[*StatusError](c.verdict.err); ok && c.latest.Resp != nil {
 		status.Body = c.latest.Body().Start(statusBodyBytes, wait)
 	}
 }

@@ -301,7 +301,7 @@ func (c *call) giveUp(ctx context.Context, reason error) (*http.Response, error)
 	if c.latest.Resp == nil || ended(ctx) != nil || c.forRest {
 		return nil, err
 	}
-	why, _ := neterr.As[*stopped](err)
+	why, _ := errors.AsType[*stopped](err)
 	note{transient: IsTransient(c.retrier.last), gaveUp: why, retried: c.retrier.backedOff}.attach(c.latest.Resp)
 	return c.handOver(), nil
 }
@@ -356,7 +356,7 @@ func (d *download) fetchRest(rest *http.Request, cause error, progressed bool) (
 	}
 	resp, err := c.run(ctx)
 	d.tally = c.retrier.tally
-	if why, gaveUp := neterr.As[*stopped](err); gaveUp {
+	if why, gaveUp := errors.AsType[*stopped](err); gaveUp {
 		return nil, &stopped{reason: why.reason, attempts: why.attempts, last: fmt.Errorf("%w, and then %w", failure, why.last)}
 	} else if err != nil {
 		return nil, cause

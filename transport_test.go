@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"go/build"
 	"io"
 	"net"
 	"net/http"
@@ -189,13 +188,6 @@ func TestTransportSurvivesClosedIdleConnections(t *testing.T) {
 func TestTransportHTTP2Frames(t *testing.T) {
 	t.Parallel()
 	const forever = 50
-	// Before Go 1.27 a resend past a GOAWAY looks like one past a PROTOCOL_ERROR, unless
-	// net/http can be denied GetBody. From then on the first is the only one that it makes.
-	go127 := slices.Contains(build.Default.ReleaseTags, "go1.27")
-	pastGoAway, refusals := int32(1), int32(3)
-	if go127 {
-		pastGoAway, refusals = 2, 6
-	}
 	hintThenReset := func(conn net.Conn, stream uint32) {
 		h2Write(conn, h2Headers, h2EndHeaders, stream, 0x08, 3, '1', '0', '3') // :status, as a literal
 		h2ResetWith(h2ProtocolError)(conn, stream)
@@ -222,13 +214,13 @@ func TestTransportHTTP2Frames(t *testing.T) {
 		{"refused", h2ResetWith(h2Refused), 2, "POST", "data", false, true, 3, 3},
 		{"refused", h2ResetWith(h2Refused), 1, "POST", "data", true, true, 2, 2},
 		{"refused", h2ResetWith(h2Refused), 1, "POST", "", false, true, 2, 2},
-		{"refused", h2ResetWith(h2Refused), forever, "POST", "data", false, false, 3, refusals},
+		{"refused", h2ResetWith(h2Refused), forever, "POST", "data", false, false, 3, 6},
 		{"beyond goaway", h2GoAwayBefore(0), 2, "POST", "data", false, true, 3, 3},
 		{"beyond goaway", h2GoAwayBefore(h2InternalError), 1, "POST", "", true, true, 2, 2},
 		{"beyond goaway", h2GoAwayBefore(0), 1, "GET", "", true, true, 2, 2},
 		{"beyond goaway", h2GoAwayBefore(0), 1, "DELETE", "", true, true, 2, 2},
-		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "data", true, go127, pastGoAway, pastGoAway},
-		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "", false, go127, pastGoAway, pastGoAway},
+		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "data", true, true, 2, 2},
+		{"beyond goaway", h2GoAwayBefore(0), 1, "POST", "", false, true, 2, 2},
 		{"within goaway", h2GoAwayAfter, 1, "POST", "data", false, false, 1, 1},
 		{"within goaway", h2GoAwayAfter, 1, "PUT", "data", false, true, 2, 2},
 	} {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/caarlos0/env/v11"
-	"go.yaml.in/yaml/v3"
+	"go.yaml.in/yaml/v4"
 
 	"github.com/retry/retry"
 )
@@ -76,7 +76,7 @@ func TestLoadersOnTypedValues(t *testing.T) {
 		{yaml.Unmarshal, `initialDelay: 0.25`, refused},
 		{yaml.Unmarshal, `initialDelay: 250 ms`, refused},
 		{yaml.Unmarshal, `initialDelay: 250000000`, refused},
-		{yaml.Unmarshal, `initialDelay: 0`, refused},
+		{yaml.Unmarshal, `initialDelay: 0`, 100 * ms},
 		{yaml.Unmarshal, `initialDelay: -1s`, 100 * ms},
 		{yaml.Unmarshal, `maxAttempts: -1`, refused},
 		{yaml.Unmarshal, `initial_delay: 1s`, 100 * ms},

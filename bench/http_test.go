@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"net/http"
@@ -59,9 +60,7 @@ func stubServer(header http.Header) http.RoundTripper {
 				return nil, err
 			}
 		}
-		r := &stubResponse{Response: http.Response{
-			StatusCode: http.StatusOK, Header: header, ContentLength: int64(len(stubJSON)), Request: req,
-		}}
+		r := &stubResponse{StatusCode: http.StatusOK, Header: header, ContentLength: int64(len(stubJSON)), Request: req}
 		r.Reset(stubJSON)
 		r.Body = r
 		return &r.Response, nil
@@ -123,16 +122,6 @@ func BenchmarkSetting(b *testing.B) {
 		c.transport.Transport = stubServer(ordinaryHeader)
 		serialAndParallel(b, entrant{c.name, func() error { return consume(c.transport.RoundTrip(req)) }})
 	}
-	// Before Go 1.27 every read over HTTP/2 is guarded.
-	stub := stubServer(ordinaryHeader)
-	overHTTP2 := retry.Custom(tripperFunc(func(req *http.Request) (*http.Response, error) {
-		resp, err := stub.RoundTrip(req)
-		if err == nil {
-			resp.ProtoMajor = 2
-		}
-		return resp, err
-	}))
-	serialAndParallel(b, entrant{"HTTP2", func() error { return consume(overHTTP2.RoundTrip(req)) }})
 }
 
 // BenchmarkStats times Stats when this many hosts have each just refused a few requests.
@@ -207,9 +196,7 @@ func TestReportLoopback(t *testing.T) {
 	needReportFlag(t)
 	const rounds, requests = 400, 400
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		for name, values := range ordinaryHeader {
-			w.Header()[name] = values
-		}
+		maps.Copy(w.Header(), ordinaryHeader)
 		_, _ = io.WriteString(w, stubJSON)
 	}))
 	defer server.Close()

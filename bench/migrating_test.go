@@ -12,7 +12,7 @@ import (
 	"time"
 
 	avast "github.com/avast/retry-go/v5"
-	"github.com/cenkalti/backoff/v5"
+	"github.com/cenkalti/backoff/v7"
 	"golang.org/x/time/rate"
 
 	"github.com/retry/retry"

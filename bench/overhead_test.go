@@ -11,7 +11,7 @@ import (
 	"time"
 
 	avast "github.com/avast/retry-go/v5"
-	cenkalti "github.com/cenkalti/backoff/v5"
+	cenkalti "github.com/cenkalti/backoff/v7"
 	"github.com/failsafe-go/failsafe-go"
 	"github.com/failsafe-go/failsafe-go/ratelimiter"
 	"github.com/failsafe-go/failsafe-go/retrypolicy"

@@ -113,17 +113,20 @@ type sdkResult struct {
 // A network connects a client to handler.
 type network func(t *testing.T, handler http.Handler) (url string, base http.RoundTripper)
 
+// overLoopback uses TLS, since openai-go sends its key over nothing else.
 func overLoopback(t *testing.T, handler http.Handler) (string, http.RoundTripper) {
-	server := httptest.NewServer(handler)
+	server := httptest.NewTLSServer(handler)
 	t.Cleanup(server.Close)
-	return server.URL, pooledTransport(t, 32)
+	pool := pooledTransport(t, 32)
+	pool.TLSClientConfig = server.Client().Transport.(*http.Transport).TLSClientConfig
+	return server.URL, pool
 }
 
 // inMemory has a round trip of 30 to 50 ms, and opens no socket.
 func inMemory(_ *testing.T, handler http.Handler) (string, http.RoundTripper) {
 	random := newDice(*seedFlag + 1)
 	oneWay := func() { time.Sleep(15*time.Millisecond + time.Duration(random()*float64(10*time.Millisecond))) }
-	return "http://127.0.0.1", tripperFunc(func(req *http.Request) (*http.Response, error) {
+	return "https://127.0.0.1", tripperFunc(func(req *http.Request) (*http.Response, error) {
 		if req.Body != nil {
 			defer req.Body.Close()
 		}

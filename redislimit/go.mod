@@ -1,11 +1,11 @@
 module github.com/retry/retry/redislimit
 
-go 1.26.0
+go 1.27.0
 
 require (
 	github.com/redis/go-redis/v9 v9.24.1
 	github.com/retry/retry v0.0.0-20270104165221-e9c875c237da
-	golang.org/x/time v0.15.0
+	golang.org/x/time v0.16.0
 )
 
 require (

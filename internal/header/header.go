@@ -65,7 +65,7 @@ func (s *Signal) Wait() time.Duration {
 // Parse reads a response's status and headers. It calls now only for a point in
 // time in a response that has no Date.
 func Parse(status int, h http.Header, now func() time.Time) Signal {
-	r := reader{Signal: Signal{Delay: Absent, Requests: noQuota, SpentFor: Absent}, h: h, now: now}
+	r := reader{Delay: Absent, Requests: noQuota, SpentFor: Absent, h: h, now: now}
 	if MayAnnounce(h) {
 		r.readDelay()
 		// The quotas in a cached response are out of date.

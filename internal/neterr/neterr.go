@@ -66,7 +66,7 @@ var (
 
 // Permanent reports whether a transport error is sure to happen again.
 func Permanent(err error) bool {
-	if dns, ok := As[*net.DNSError](err); ok {
+	if dns, ok := errors.AsType[*net.DNSError](err); ok {
 		return dns.IsNotFound
 	}
 	text := err.Error()
@@ -141,7 +141,7 @@ func unprocessedLink(link error) bool {
 
 // Undialled reports whether err is a failure to look up or connect to a host.
 func Undialled(err error) bool {
-	op, ok := As[*net.OpError](err)
+	op, ok := errors.AsType[*net.OpError](err)
 	return ok && (op.Op == "dial" || op.Op == "proxyconnect") || has[*net.DNSError](err)
 }
 
@@ -191,13 +191,7 @@ func anyLink(err error, match func(link error) bool) bool {
 	return anyLink(errors.Unwrap(err), match)
 }
 
-// As is errors.As with a result.
-func As[T error](err error) (target T, ok bool) {
-	ok = errors.As(err, &target)
-	return target, ok
-}
-
 func has[T error](err error) bool {
-	_, ok := As[T](err)
+	_, ok := errors.AsType[T](err)
 	return ok
 }

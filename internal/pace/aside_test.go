@@ -14,9 +14,9 @@ func (p client) aside(path string) *Call {
 	return c
 }
 
-// capAt has the path refuse a wave of calls while it keeps this many, which it returns.
-func (p client) capAt(path string, slots int) []*Call {
-	wave := p.wave(path, slots+20)
+// capAt has the path /a refuse a wave of calls while it keeps this many, which it returns.
+func (p client) capAt(slots int) []*Call {
+	wave := p.wave("/a", slots+20)
 	p.answer(throttled, wave[slots:]...)
 	return wave[:slots]
 }
@@ -96,7 +96,7 @@ func TestRetryThatIsSentBackPaysTheBudgetOnce(t *testing.T) {
 func TestResumeKeepsToACapThatWasLearnedMeanwhile(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
 		early := p.aside("/a")
-		p.capAt("/a", 2)
+		p.capAt(2)
 		equal(t, "leaves", early.Resume(), false)
 		equal(t, "needs Done", early.Admitted(), false)
 	})

@@ -21,7 +21,7 @@ type rig struct {
 }
 
 func newRig(kind Kind) *rig {
-	return &rig{controller: controller{meter: *newMeter()}, now: at(0) + 1, servesIn: ms, refusesIn: ms, kind: kind}
+	return &rig{meter: *newMeter(), now: at(0) + 1, servesIn: ms, refusesIn: ms, kind: kind}
 }
 
 func (r *rig) sleep(d time.Duration) { r.now = r.now.Add(d) }

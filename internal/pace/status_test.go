@@ -49,7 +49,7 @@ func TestScopeThatHoldsNothingHasNoStatus(t *testing.T) {
 		equal(t, "long after", p.reasons(), "")
 	})
 	withClient(t, func(t *testing.T, p client) {
-		kept := p.capAt("/a", 5)
+		kept := p.capAt(5)
 		time.Sleep(30 * ms)
 		p.answer(served, kept...)
 		p.wave("/a", 1)

@@ -617,7 +617,7 @@ func TestCallUnderACapExpectsAnAnswerToFreeASlot(t *testing.T) {
 		{"the service is closed", func(k *controller) { k.refusingSince = k.lastRefused.Add(-time.Hour) }, time.Second, false},
 	} {
 		withClient(t, func(t *testing.T, p client) {
-			p.capAt("/a", 2)
+			p.capAt(2)
 			k := &p.scope(get("/a"), limits).controller
 			k.answerTime, k.calm, k.lastSent = time.Second, 60, clock.Now()
 			tc.prepare(k)
@@ -628,7 +628,7 @@ func TestCallUnderACapExpectsAnAnswerToFreeASlot(t *testing.T) {
 
 func TestCallUnderACapWithRoomNeedsNoTime(t *testing.T) {
 	withClient(t, func(t *testing.T, p client) {
-		kept := p.capAt("/a", 2)
+		kept := p.capAt(2)
 		time.Sleep(time.Second)
 		p.answer(served, kept...)
 		c := get("/a")

@@ -57,8 +57,7 @@ func (r *Result) Close() {
 type Options struct {
 	Base       http.RoundTripper
 	Repeatable bool          // net/http may resend the request even if it may have had an effect
-	ReadOnly   bool          // it changes nothing
-	Plain      bool          // its host is one of [PlainHosts]
+	PlainRead  bool          // it changes nothing, and its host is one of [PlainHosts]
 	Racing     bool          // Send may outlast the caller's use of the request, or run beside another
 	Timeout    time.Duration // if positive, bounds the wait for the response's headers
 	Stall      time.Duration // if positive, bounds each silence of the server
@@ -88,7 +87,7 @@ type Attempt struct {
 func (a *Attempt) Prepare(ctx context.Context, req *http.Request, content *replay.Body, o Options) {
 	a.options, a.parent = o, ctx
 	ctx, a.Abort = context.WithCancelCause(ctx)
-	if !o.ReadOnly || !o.Plain {
+	if !o.PlainRead {
 		ctx = a.trace(ctx, req)
 	}
 	req = req.WithContext(ctx)
@@ -121,7 +120,7 @@ func (a *Attempt) Send() (r Result) {
 	})
 	timeout.start()
 	a.upload.stall.start()
-	resp, err := a.roundTrip()
+	resp, err := a.options.Base.RoundTrip(a.request)
 	timeout.stop()
 	a.upload.stall.stop()
 	err = cmp.Or(a.aborted(), err)

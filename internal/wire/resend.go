@@ -1,10 +1,8 @@
 package wire
 
 // net/http resends an HTTP/2 request of any method after REFUSED_STREAM or GOAWAY,
-// which is safe. Before Go 1.27 it also does so after PROTOCOL_ERROR, without limit,
-// which is not. It says which it was only if it cannot rewind the request's body.
-// So a request that must not be repeated goes without GetBody where that is harmless,
-// and everywhere else a watch stops any resend that might be unsafe.
+// which is safe. Older versions of golang.org/x/net/http2 also do so after PROTOCOL_ERROR,
+// without limit, which is not. A watch stops any resend that might be unsafe.
 
 import (
 	"context"
@@ -33,8 +31,8 @@ var errTooMany1xx = errors.New("retry: too many informational responses")
 const max1xx = 10_000
 
 // PlainHosts remembers the hosts whose next read can do without an Attempt. It is only a hint,
-// and never allows an unsafe resend. A wrong one can cost a write a safe resend. It can also
-// leave one read to net/http, which may resend it without bound, as it would with no Transport.
+// and never allows an unsafe resend. A wrong one leaves one read to the inner transport, which
+// may resend it as it would with no Transport.
 // The zero value is ready, and safe for concurrent use.
 type PlainHosts struct {
 	hashes [256]atomic.Uint64
@@ -43,8 +41,7 @@ type PlainHosts struct {
 
 var hostSeed = maphash.MakeSeed()
 
-// hostHash tells http from https by the scheme's length, since they may use different protocols.
-func hostHash(u *url.URL) uint64 { return maphash.String(hostSeed, u.Host) + uint64(len(u.Scheme)) }
+func hostHash(u *url.URL) uint64 { return maphash.String(hostSeed, u.Host) }
 
 // Has reports whether u's host is plain.
 func (p *PlainHosts) Has(u *url.URL) bool {
@@ -53,8 +50,8 @@ func (p *PlainHosts) Has(u *url.URL) bool {
 }
 
 // Learn takes in the result of a request for u. was is what Has said before it. A host is plain
-// after a success over a protocol on which net/http resends only what is safe. None is, once
-// there has been a Transport further in, or a body that closing may not be enough to abandon.
+// after a success. None is, once there has been a Transport further in, or a body that closing
+// may not be enough to abandon.
 func (p *PlainHosts) Learn(u *url.URL, was bool, r *Result) {
 	if p.never.Load() {
 		return
@@ -62,8 +59,7 @@ func (p *PlainHosts) Learn(u *url.URL, was bool, r *Result) {
 	if r.Delegated || r.foreignBody {
 		p.never.Store(true)
 	}
-	succeeded := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest
-	switch plain := succeeded && (!resendsAfterProtocolError || r.Resp.ProtoMajor != 2); {
+	switch plain := r.Resp != nil && r.Resp.StatusCode < http.StatusBadRequest; {
 	case plain && !was:
 		hash := hostHash(u)
 		p.hashes[uint8(hash)].Store(hash) // in place of any other host's
@@ -86,29 +82,6 @@ func foreign(body io.ReadCloser) bool {
 func mayUseHTTP2(base http.RoundTripper, req *http.Request) bool {
 	own, isOwn := base.(*http.Transport)
 	return !isOwn || req.URL.Scheme != "http" || own.Protocols != nil && own.Protocols.UnencryptedHTTP2()
-}
-
-// roundTrip calls the inner transport. Only net/http's own is denied GetBody, since any other
-// may have a signer in it that needs it. HTTP/1 needs it too, to resend what it never wrote.
-func (a *Attempt) roundTrip() (*http.Response, error) {
-	o, req := &a.options, a.request
-	_, own := o.Base.(*http.Transport)
-	if !resendsAfterProtocolError || !own || o.Repeatable || o.Plain || req.GetBody == nil || !mayUseHTTP2(o.Base, req) {
-		return o.Base.RoundTrip(req)
-	}
-	getBody := req.GetBody
-	req.GetBody = nil
-	resp, err := o.Base.RoundTrip(req)
-	if err == nil || !neterr.Unprocessed(err) || strings.Contains(err.Error(), "REFUSED_STREAM") {
-		return resp, err
-	}
-	// The connection was only going away, so req moves to another, as it would without us.
-	again := *req
-	if again.Body, err = getBody(); err != nil {
-		return nil, err
-	}
-	a.watch.wroteHTTP2.Store(false)
-	return o.Base.RoundTrip(&again)
 }
 
 // IdempotencyKeys are the headers that make a request safe to repeat.
@@ -198,11 +171,13 @@ func (a *Attempt) gotConn(info httptrace.GotConnInfo) {
 	w.conn = info.Conn
 }
 
+// unsafeResender is the function through which x/net/http2 calls gotConn, in the versions
+// that may resend after PROTOCOL_ERROR. Tests name one of their own.
+var unsafeResender = "golang.org/x/net/http2.traceGotConn"
+
 // mayFollowProtocolError reports whether the transport that is calling a trace hook is one
-// that resends after PROTOCOL_ERROR. Older versions of x/net/http2 do, under any Go.
-func mayFollowProtocolError() bool {
-	return resendsAfterProtocolError || strings.Contains(string(debug.Stack()), "golang.org/x/net/http2.traceGotConn")
-}
+// that resends after PROTOCOL_ERROR.
+func mayFollowProtocolError() bool { return strings.Contains(string(debug.Stack()), unsafeResender) }
 
 // overQUIC reports whether conn is HTTP/3's, which resends only what was not processed.
 func overQUIC(conn net.Conn) bool {
@@ -212,7 +187,7 @@ func overQUIC(conn net.Conn) bool {
 // unsent reports whether a write that failed with err provably had no effect.
 func (a *Attempt) unsent(err error) bool {
 	w := &a.watch
-	_, fromClient := neterr.As[*url.Error](err)
+	_, fromClient := errors.AsType[*url.Error](err)
 	err = neterr.FromConnection(err)
 	if neterr.Unprocessed(err) {
 		return !fromClient || !w.answered.Load() // an http.Client may have been following a redirect

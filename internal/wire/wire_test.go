@@ -74,7 +74,7 @@ func drip(text string, gap func() time.Duration) io.ReadCloser {
 func every(d time.Duration) func() time.Duration { return func() time.Duration { return d } }
 
 func TestOnlyAReadOfAPlainHostGoesUnwatched(t *testing.T) {
-	for o, want := range map[*Options]bool{{ReadOnly: true, Plain: true}: false, {ReadOnly: true}: true, {Plain: true}: true} {
+	for o, want := range map[*Options]bool{{PlainRead: true}: false, {Repeatable: true}: true} {
 		a := prepare(t, nil, *o)
 		if hooks := httptrace.ContextClientTrace(a.request.Context()) != nil; hooks != want {
 			t.Errorf("%+v: hooks %t", o, hooks)
@@ -98,8 +98,8 @@ func TestPlainHosts(t *testing.T) {
 	} {
 		var hosts PlainHosts
 		hosts.Learn(a, false, &Result{Resp: answer(200)})
-		if !hosts.Has(a) || hosts.Has(b) || hosts.Has(at("")) || hosts.Has(&url.URL{Scheme: "https", Host: a.Host}) {
-			t.Fatal("want only the scheme and host that answered to be plain")
+		if !hosts.Has(a) || hosts.Has(b) || hosts.Has(at("")) {
+			t.Fatal("want only the host that answered to be plain")
 		}
 		hosts.Learn(a, true, &c.next)
 		same := hosts.Has(a)
@@ -211,24 +211,27 @@ func (c *conn) RemoteAddr() net.Addr { return c.addr }
 
 func TestWatchStopsResends(t *testing.T) {
 	one, other, third := &conn{addr: new(net.TCPAddr)}, &conn{addr: new(net.TCPAddr)}, &conn{addr: new(net.TCPAddr)}
-	var unsafe error
-	if resendsAfterProtocolError {
-		unsafe = neterr.ErrDropped
-	}
+	defer func(was string) { unsafeResender = was }(unsafeResender)
 	for name, c := range map[string]struct {
 		conns                     []*conn
 		repeatable, aside, answer bool
+		safeTransport             bool // it never resends after PROTOCOL_ERROR
 		want                      error
 	}{
-		"one refusal":           {conns: []*conn{one, one}},
-		"two refusals":          {conns: []*conn{one, one, one}, want: neterr.ErrRefused},
-		"a move":                {conns: []*conn{one, other}, want: unsafe},
-		"a read's move":         {conns: []*conn{one, other}, repeatable: true},
-		"a read's second move":  {conns: []*conn{one, other, third}, repeatable: true, want: unsafe},
-		"a move over QUIC":      {conns: []*conn{{addr: new(net.UDPAddr)}, {addr: new(net.UDPAddr)}}},
-		"after an answer":       {conns: []*conn{one, other}, answer: true},
-		"a side request's move": {conns: []*conn{one, other}, aside: true},
+		"one refusal":             {conns: []*conn{one, one}},
+		"two refusals":            {conns: []*conn{one, one, one}, want: neterr.ErrRefused},
+		"a move":                  {conns: []*conn{one, other}, want: neterr.ErrDropped},
+		"a safe transport's move": {conns: []*conn{one, other}, safeTransport: true},
+		"a read's move":           {conns: []*conn{one, other}, repeatable: true},
+		"a read's second move":    {conns: []*conn{one, other, third}, repeatable: true, want: neterr.ErrDropped},
+		"a move over QUIC":        {conns: []*conn{{addr: new(net.UDPAddr)}, {addr: new(net.UDPAddr)}}},
+		"after an answer":         {conns: []*conn{one, other}, answer: true},
+		"a side request's move":   {conns: []*conn{one, other}, aside: true},
 	} {
+		unsafeResender = "wire.TestWatchStopsResends"
+		if c.safeTransport {
+			unsafeResender = "another function"
+		}
 		a := prepare(t, nil, Options{Base: answer(nil), Repeatable: c.repeatable})
 		ctx := a.request.Context()
 		if c.aside {
