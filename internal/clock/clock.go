@@ -37,7 +37,7 @@ func (t Instant) Add(d time.Duration) Instant {
 // Sub returns the time from earlier to t.
 func (t Instant) Sub(earlier Instant) time.Duration { return time.Duration(t - earlier) }
 
-// Seconds converts s, which must not be negative, saturating at Forever.
+// Seconds converts s, saturating at Forever.
 func Seconds(s float64) time.Duration {
 	if ns := math.Round(s * 1e9); ns < float64(Forever) {
 		return time.Duration(ns)

@@ -164,6 +164,7 @@ func TestHealthyServiceTakesNoLock(t *testing.T) {
 		time.Sleep(time.Second)
 		equal(t, "leaves", c.Resume(), true)
 		equal(t, "it counts as sent", c.ticket.sent, clock.Now())
+		equal(t, "statuses", p.reasons(), "")
 		p.answer(served, c)
 		equal(t, "admitted at once", p.AdmitAtOnce(c), true)
 	})

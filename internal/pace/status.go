@@ -27,6 +27,9 @@ type Status struct {
 // Statuses describes the scopes that are holding calls.
 func (p *Pacer) Statuses() (all []Status) {
 	for i := range p.shards {
+		if !p.shards[i].watched.Load() {
+			continue
+		}
 		p.shards[i].mu.Lock()
 		for _, sc := range p.shards[i].scopes {
 			if status := sc.status(clock.Now()); status.Reason != "" {
