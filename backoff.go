@@ -37,8 +37,8 @@ type Policy struct {
 	// wait in a [Pacer]'s queue; MaxWait does.
 	MaxRetryAfter time.Duration
 	// MaxWait, if set, is the longest that a [Pacer] may hold a call, in all. One that
-	// would wait longer fails unsent with [ErrOverloaded]: at once, unless the pace falls
-	// while it waits. While a limit rests on only a few refusals, the call is sent instead.
+	// would wait longer fails unsent with [ErrOverloaded]: at once, unless the queue moves
+	// more slowly than expected. While a limit rests on only a few refusals, the call is sent instead.
 	//
 	// With MaxWait, a service that is down also holds calls, all but a probe now and then:
 	// a circuit breaker. MaxWait does not bound backoffs or your own limiters, and without

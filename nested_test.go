@@ -1,9 +1,11 @@
 package retry_test
 
 import (
+	"context"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -113,6 +115,21 @@ func TestOnlyAPlainReadIsSentAsItIs(t *testing.T) {
 	}
 }
 
+func TestWriteToAPlainHostIsStillWatched(t *testing.T) {
+	watched := false
+	rt := &retry.Transport{AttemptTimeout: time.Hour, Transport: httpFunc(func(req *http.Request) (*http.Response, error) {
+		watched = httptrace.ContextClientTrace(req.Context()) != nil
+		return &http.Response{StatusCode: http.StatusOK}, nil
+	})}
+	httpGet(t, rt, httpURL).want(t, 200, "") // the host is now plain
+	for method, want := range map[string]bool{"GET": false, "POST": true, "DELETE": true} {
+		httpDo(rt, httpRequest(t, method, httpURL, nil)).want(t, 200, "")
+		if watched != want {
+			t.Errorf("a %s was watched: %t", method, watched)
+		}
+	}
+}
+
 func TestPlainReadOverHTTP2IsNotResentWithoutEnd(t *testing.T) {
 	t.Parallel()
 	var healthy atomic.Bool
@@ -140,6 +157,30 @@ func TestStalledFailureOfAPlainReadIsAbandoned(t *testing.T) {
 	httpGet(t, rt, s.URL).want(t, 200, "")
 	httpGet(t, rt, s.URL).want(t, 200, "ok")
 	httpEventually(t, "the stalled response is abandoned", func() bool { return ended.Load() == 1 })
+}
+
+func TestResendsOverHTTP2AreBoundedAfterARedirectToHTTPS(t *testing.T) {
+	t.Parallel()
+	// site serves one name from loopback: port 80 redirects, and port 443 speaks HTTP/2.
+	site := func(failures int, answer h2Answer) (*http.Client, *httpServer) {
+		secure := h2Serve(t, "h2", failures, answer)
+		front := httpServe(t, "h1", httpStatus(http.StatusPermanentRedirect, "", "Location", "https://example.com/"))
+		secure.base.DialContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			to := secure
+			if addr == "example.com:80" {
+				to = front
+			}
+			return new(net.Dialer).DialContext(ctx, network, to.Listener.Addr().String())
+		}
+		return &http.Client{Transport: httpTransport(secure.base)}, secure
+	}
+	client, s := site(50, h2ResetWith(h2ProtocolError))
+	if got := httpGet(t, httpFunc(client.Do), "http://example.com/"); got.err == nil || s.hits.Load() > 6 {
+		t.Errorf("a read got %+v after %d sends", got, s.hits.Load())
+	}
+	client, s = site(1, h2GoAwayBefore(0))
+	httpDo(httpFunc(client.Do), httpRequest(t, "POST", "http://example.com/", httpPayload("data"))).want(t, 200, "")
+	httpCount(t, "sends of a write", &s.hits, 2)
 }
 
 // A drainingBody is middleware's, and reads to the end before it closes.

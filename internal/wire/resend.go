@@ -32,7 +32,7 @@ const max1xx = 10_000
 
 // PlainHosts remembers the hosts whose next read can do without an Attempt. It is only a hint,
 // and never allows an unsafe resend. A wrong one leaves one read to the inner transport, which
-// may resend it as it would with no Transport.
+// may resend it without bound, as it would with no Transport.
 // The zero value is ready, and safe for concurrent use.
 type PlainHosts struct {
 	hashes [256]atomic.Uint64
